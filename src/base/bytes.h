@@ -46,6 +46,16 @@ static inline struct bytes bytes_before(struct bytes bytes, char stop)
     return found ? (struct bytes){bytes.data, (size_t)(found - bytes.data)} : bytes;
 }
 
+/* Consumes the next piece of `from`, and the `separator` after it. Returns false at the end. */
+static inline bool bytes_split(struct bytes *from, char separator, struct bytes *piece)
+{
+    if (!from->size)
+        return false;
+    *piece = bytes_before(*from, separator);
+    *from = bytes_after(*from, piece->size + 1);
+    return true;
+}
+
 static inline bool bytes_take(struct bytes *from, void *to, size_t size)
 {
     if (from->size < size)

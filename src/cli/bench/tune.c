@@ -8,7 +8,6 @@
 #include "cli/common/commands.h"
 #include "cli/common/field.h"
 #include "cli/common/output.h"
-#include "cli/common/text_table.h"
 #include "machine/cores.h"
 #include "spec/settings.h"
 
@@ -27,34 +26,26 @@ enum { POLL_MS = 50, BAR_COLUMNS = 24, CLIENTS_MAX = 64, LOG_TAIL_BYTES = 16 << 
 
 struct tune {
     struct request_template request;
+    char **operands; /* The target and its arguments. */
+    int operand_count;
+    const char *app_dir, *memory;
     double budget_s, cpus;
-    bool no_gpu;
-    json_t *words; /* The arguments of `hotdesk run` that all trials share. */
+    bool no_gpu, as_json;
+    char *folder; /* For the servers' sockets. The user's other commands do not search it. */
     struct tuning tuning;
+    uint64_t began_ns;
 
-    uint64_t began_ns, deadline_ns; /* The start of the first trial, and the end of this one. */
+    /* The running trial. Its server is on loopback, and dies with this process. */
     struct tuning_trial *trial;
+    uint64_t deadline_ns;
+    pid_t server_pid; /* 0 if the server is not running. */
+    FILE *server_log;
 };
 
-/* ---- The server of one trial. It is on loopback, and dies with this process. ---- */
+/* ---- The server of one trial ---- */
 
-struct trial_server {
-    pid_t pid; /* 0 once the server has exited. */
-    FILE *log;
-    char *folder; /* For its socket. The user's other commands do not search it. */
-};
-
-static void trial_server_stop(struct trial_server *server)
-{
-    if (server->pid && !kill(server->pid, SIGTERM))
-        waitpid(server->pid, NULL, 0);
-    if (server->log)
-        fclose(server->log);
-    free(server->folder);
-    *server = (struct trial_server){0};
-}
-
-static _Noreturn void exec_server(const struct trial_server *server, json_t *words, pid_t parent)
+/* Executes `hotdesk run` with the trial's settings, in a child of `parent`. */
+static _Noreturn void exec_server(const struct tune *tune, pid_t parent)
 {
     /* These override a config file, whose ports may be in use and whose queue may be too short. */
     static const char *const fixed[] = {
@@ -62,64 +53,57 @@ static _Noreturn void exec_server(const struct trial_server *server, json_t *wor
         "--admin-port=0",   "--no-access-log",   "--drain-timeout=1",
         "--agent-port=0",   "--log-format=text", "--max-queued-requests=100000",
     };
-    size_t count = 0;
-    const char **all =
-        (const char **)alloc_zeroed(json_array_size(words) + COUNT_OF(fixed) + 3, sizeof *all);
+    const struct tuning_trial *trial = tune->trial;
+    const char *const chosen[] = {
+        alloc_format("--cpus=%g", tune->cpus),
+        alloc_format("--replicas=%u", trial->replicas),
+        alloc_format("--num-cpus=%u", trial->threads),
+        tune->app_dir ? alloc_format("--app-dir=%s", tune->app_dir) : NULL,
+        tune->memory ? alloc_format("--memory=%s", tune->memory) : NULL,
+        trial->gpu_share > 0 ? alloc_format("--num-gpus=%g", trial->gpu_share) : NULL,
+        trial->batches ? "--auto-batch" : NULL,
+        tune->no_gpu || (tune->tuning.has_gpu && !trial->on_gpu) ? "--no-gpu" : NULL,
+    };
+    size_t room = (size_t)tune->operand_count + COUNT_OF(chosen) + COUNT_OF(fixed) + 3;
+    const char **argv = alloc_zeroed(room, sizeof *argv), **end = argv;
 
-    all[count++] = "hotdesk";
-    all[count++] = "run";
-    for (size_t i = 0; i < json_array_size(words); i++)
-        all[count++] = json_string_value(json_array_get(words, i));
-    for (size_t i = 0; i < COUNT_OF(fixed); i++)
-        all[count++] = fixed[i];
+    *end++ = "hotdesk";
+    *end++ = "run";
+    end = mempcpy(end, tune->operands, (size_t)tune->operand_count * sizeof *end);
+    end = mempcpy(end, fixed, sizeof fixed);
+    for (size_t i = 0; i < COUNT_OF(chosen); i++)
+        if (chosen[i])
+            *end++ = chosen[i];
 
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(fileno(server->log), STDOUT_FILENO);
-    dup2(fileno(server->log), STDERR_FILENO);
-    setenv("HOTDESK_RUNTIME_DIR", server->folder, 1);
+    dup2(fileno(tune->server_log), STDOUT_FILENO);
+    dup2(fileno(tune->server_log), STDERR_FILENO);
+    setenv("HOTDESK_RUNTIME_DIR", tune->folder, 1);
     if (!prctl(PR_SET_PDEATHSIG, SIGTERM) && getppid() == parent)
-        execv("/proc/self/exe", (char **)all);
+        execv("/proc/self/exe", (char **)argv);
     _exit(EXIT_FAILURE);
 }
 
-/* `words` is an array of arguments for `hotdesk run`. Returns false after logging an error. */
-static bool trial_server_start(struct trial_server *server, json_t *words)
+/* Returns the server's /status if it is serving, or else NULL. Notices if it has exited. */
+static json_t *get_status(struct tune *tune)
 {
-    pid_t parent = getpid();
+    if (tune->server_pid && waitpid(tune->server_pid, NULL, WNOHANG) == tune->server_pid)
+        tune->server_pid = 0;
 
-    *server = (struct trial_server){.log = tmpfile(), .folder = discovery_folder(true)};
-    if (!server->log || !server->folder || (server->pid = fork()) < 0) {
-        log_error("cannot start a server to try: %s",
-                  server->folder ? strerror(errno) : "there is no folder for its socket");
-        server->pid = 0;
-        trial_server_stop(server);
-        return false;
-    }
-    if (!server->pid)
-        exec_server(server, words, parent);
-    return true;
-}
-
-/* Returns the server's /status if it is serving. Otherwise returns NULL, and `pid` may become 0. */
-static json_t *trial_server_status(struct trial_server *server)
-{
-    if (server->pid && waitpid(server->pid, NULL, WNOHANG) == server->pid)
-        server->pid = 0;
-
-    json_t *status = server->pid ? client_get_status_of(server->folder, server->pid) : NULL;
+    json_t *status = tune->server_pid ? client_get_status_of(tune->folder, tune->server_pid) : NULL;
     if (field_is(status, "state", "serving"))
         return status;
     json_decref(status);
     return NULL;
 }
 
-/* Returns the first error near the end of the log, or else its last line. The caller frees it. */
-static char *trial_server_read_error(struct trial_server *server)
+/* Returns the first error near the end of a log, or else its last line. The caller frees it. */
+static char *read_error(int log_fd)
 {
     static const char mark[] = "hotdesk: error: ";
     char tail[LOG_TAIL_BYTES];
-    off_t size = lseek(fileno(server->log), 0, SEEK_CUR);
-    ssize_t got = pread(fileno(server->log), tail, sizeof tail - 1,
+    off_t size = lseek(log_fd, 0, SEEK_CUR);
+    ssize_t got = pread(log_fd, tail, sizeof tail - 1,
                         size >= LOG_TAIL_BYTES ? size - LOG_TAIL_BYTES + 1 : 0);
 
     while (got > 0 && tail[got - 1] == '\n')
@@ -172,30 +156,11 @@ static void print_trial_ended(const struct tune *tune)
 
 /* ---- One trial ---- */
 
-static json_t *choose_words(const struct tune *tune)
-{
-    const struct tuning_trial *trial = tune->trial;
-    size_t gpu_count = tune->tuning.gpu_count;
-    json_t *words = json_copy(tune->words);
-
-    json_array_append_new(words, json_sprintf("--replicas=%u", trial->replicas));
-    json_array_append_new(words, json_sprintf("--num-cpus=%u", trial->threads));
-    if (trial->batches)
-        json_array_append_new(words, json_string("--auto-batch"));
-    if (tune->tuning.has_gpu && !trial->on_gpu)
-        json_array_append_new(words, json_string("--no-gpu"));
-    if (trial->on_gpu && trial->replicas > gpu_count) {
-        tune->trial->gpu_share = floor(1e4 / ceil(trial->replicas / (double)gpu_count)) / 1e4;
-        json_array_append_new(words, json_sprintf("--num-gpus=%g", tune->trial->gpu_share));
-    }
-    return words;
-}
-
 /* What a trial needs to know from /status. */
 struct observation {
     bool has_seat;
-    uint32_t fewest_replicas;
-    double batch_rows;
+    uint32_t fewest_replicas; /* The awake replicas of the deployment that has fewest. */
+    double batch_rows;        /* The largest mean size of any function's batches. */
 };
 
 static struct observation observe(json_t *status)
@@ -219,19 +184,20 @@ static struct observation observe(json_t *status)
     return seen;
 }
 
+/* Records why the trial failed, and returns false. Takes `why`. */
 static bool fail(struct tune *tune, char *why)
 {
     tune->trial->failure = why;
     return false;
 }
 
-static bool await_start(struct tune *tune, struct trial_server *server)
+static bool await_start(struct tune *tune)
 {
     json_t *status;
 
-    while (!(status = trial_server_status(server))) {
-        if (!server->pid)
-            return fail(tune, trial_server_read_error(server));
+    while (!(status = get_status(tune))) {
+        if (!tune->server_pid)
+            return fail(tune, read_error(fileno(tune->server_log)));
         if (uv_hrtime() > tune->deadline_ns)
             return fail(tune, alloc_string("the time ran out before it had started"));
         draw_bar(tune);
@@ -257,7 +223,7 @@ static bool send_load(struct tune *tune, unsigned clients, double seconds,
            fail(tune, alloc_format("the sample request failed: %s", result->first_failure));
 }
 
-static bool measure(struct tune *tune, struct trial_server *server)
+static bool measure(struct tune *tune)
 {
     double step_s = fmin(5, fmax(0.3, tune->budget_s / 45));
     struct tuning_trial *trial = tune->trial;
@@ -269,35 +235,45 @@ static bool measure(struct tune *tune, struct trial_server *server)
 
     /* Use enough clients to keep the app busy, but no more than it can answer in about a step. */
     double wanted = fmin(CLIENTS_MAX, fmax(4, step_s / trial->alone_s));
-    unsigned clients = (unsigned)fmax(wanted, 2 * tune->trial->replicas);
+    unsigned clients = (unsigned)fmax(wanted, 2 * trial->replicas);
     if (!send_load(tune, clients, step_s / 2, &result) ||
         !send_load(tune, clients, step_s, &result))
         return false;
 
-    json_t *status = trial_server_status(server);
+    json_t *status = get_status(tune);
     struct observation seen = observe(status);
     json_decref(status);
     trial->batch_rows = seen.batch_rows;
     trial->p99_s = units_seconds(histogram_quantile_ns(&result.latency, 0.99));
-    if (seen.fewest_replicas < tune->trial->replicas)
+    if (seen.fewest_replicas < trial->replicas)
         return fail(tune, alloc_format("only %u fit", seen.fewest_replicas));
-    if (tune->trial->batches && (seen.batch_rows <= 1 || tune->tuning.trials[0].batch_rows > 1))
+    if (trial->batches && (seen.batch_rows <= 1 || tune->tuning.trials[0].batch_rows > 1))
         return fail(tune, alloc_string(seen.batch_rows > 1 ? "it batches by itself"
                                                            : "it had no calls to merge"));
-    tune->trial->rate = result.rate;
+    trial->rate = result.rate;
     return true;
 }
 
-static bool try_settings(struct tune *tune)
+static bool run_trial(struct tune *tune)
 {
-    json_t *words = choose_words(tune);
-    struct trial_server server;
+    struct tuning_trial *trial = tune->trial;
+    double gpus = (double)tune->tuning.gpu_count;
+    pid_t parent = getpid();
 
-    bool works = trial_server_start(&server, words)
-                     ? await_start(tune, &server) && measure(tune, &server)
-                     : fail(tune, alloc_string("it could not be started"));
-    trial_server_stop(&server);
-    json_decref(words);
+    if (trial->on_gpu && trial->replicas > gpus)
+        trial->gpu_share = floor(1e4 / ceil(trial->replicas / gpus)) / 1e4;
+    tune->server_log = tmpfile();
+    tune->server_pid = tune->server_log ? fork() : -1;
+    if (!tune->server_pid)
+        exec_server(tune, parent);
+
+    bool works = tune->server_pid > 0
+                     ? await_start(tune) && measure(tune)
+                     : fail(tune, alloc_format("cannot start a server: %s", strerror(errno)));
+    if (tune->server_pid > 0 && !kill(tune->server_pid, SIGTERM))
+        waitpid(tune->server_pid, NULL, 0);
+    if (tune->server_log)
+        fclose(tune->server_log);
     print_trial_ended(tune);
     return works;
 }
@@ -320,33 +296,27 @@ static json_t *describe_settings(const struct tuning *tuning, const struct tunin
 
 static void print_table(const struct tuning *tuning, const struct tuning_trial *best)
 {
-    struct text_table table =
-        text_table_with((const char *[]){"DEVICE", "REPLICAS", "THREADS", "AUTO-BATCH",
-                                         "REQUESTS/S", "P99", "ALONE", "BATCH", "", NULL});
+    struct buffer table = {0};
 
+    buffer_add(&table,
+               BYTES("DEVICE\tREPLICAS\tTHREADS\tAUTO-BATCH\tREQUESTS/S\tP99\tALONE\tBATCH"));
     for (size_t i = 0; i < tuning->count; i++) {
         const struct tuning_trial *trial = &tuning->trials[i];
-        text_table_add(&table, "%s", trial->on_gpu ? "GPU" : "CPU");
-        text_table_add(&table, "%u", trial->replicas);
-        text_table_add(&table, "%u", trial->threads);
-        text_table_add(&table, "%s", trial->batches ? "on" : "off");
-        if (trial->failure) {
-            for (int blank = 0; blank < 4; blank++)
-                text_table_add(&table, "-");
-            text_table_add(&table, "%.*s",
-                           BYTES_ARGS(bytes_before(bytes_from(trial->failure), '\n')));
-            continue;
-        }
-        text_table_add(&table, "%.1f", trial->rate);
-        text_table_add(&table, "%s", units_show_seconds(trial->p99_s).text);
-        text_table_add(&table, "%s", units_show_seconds(trial->alone_s).text);
-        text_table_add(&table, "%.1f", trial->batch_rows > 0 ? trial->batch_rows : 1);
-        text_table_add(&table, "%s", trial == best ? "best" : "");
+        buffer_add_format(&table, "\n%s\t%u\t%u\t%s\t", trial->on_gpu ? "GPU" : "CPU",
+                          trial->replicas, trial->threads, trial->batches ? "on" : "off");
+        if (trial->failure)
+            buffer_add_format(&table, "-\t-\t-\t-\t%.*s", (int)strcspn(trial->failure, "\n"),
+                              trial->failure);
+        else
+            buffer_add_format(
+                &table, "%.1f\t%s\t%s\t%.1f\t%s", trial->rate,
+                units_show_seconds(trial->p99_s).text, units_show_seconds(trial->alone_s).text,
+                trial->batch_rows > 0 ? trial->batch_rows : 1, trial == best ? "best" : "");
     }
-    text_table_print(&table, stdout);
+    output_table(stdout, &table);
 }
 
-static void print_gpus_worth(const struct tuning *tuning, const struct tuning_trial *best)
+static void print_gpu_comparison(const struct tuning *tuning, const struct tuning_trial *best)
 {
     const struct tuning_trial *gpu = tuning_best_on(tuning, true);
     const struct tuning_trial *cpu = tuning_best_on(tuning, false);
@@ -372,7 +342,7 @@ static void print_report(const struct tuning *tuning)
     print_table(tuning, best);
     if (tuning->is_out_of_time)
         puts("\nThe time ran out with more to try. --seconds gives it longer.");
-    print_gpus_worth(tuning, best);
+    print_gpu_comparison(tuning, best);
     puts("\nFor the best, paste these below the app's `target` in hotdesk.yaml:\n");
     json_object_foreach (settings, key, value) {
         printf("    %s: ", key);
@@ -414,13 +384,13 @@ static bool try_all(struct tune *tune)
     for (struct tuning_trial next; tuning_next(tuning, &next); tuning->count++) {
         uint64_t now_ns = uv_hrtime();
         if (now_ns + last_ns > end_ns) {
-            tune->tuning.is_out_of_time = true;
+            tuning->is_out_of_time = true;
             break;
         }
         tuning->trials[tuning->count] = next;
         tune->trial = &tuning->trials[tuning->count];
         tune->deadline_ns = tuning->count ? end_ns : now_ns + FIRST_TRIAL_NS;
-        if (!try_settings(tune) && !tuning->count) {
+        if (!run_trial(tune) && !tuning->count) {
             log_error("%s", tune->trial->failure);
             return false;
         }
@@ -429,25 +399,18 @@ static bool try_all(struct tune *tune)
     return true;
 }
 
-static void add_word(struct tune *tune, const struct usage *usage, json_t *word)
+static void read_flags(struct tune *tune, int count, char **words)
 {
-    if (json_array_append_new(tune->words, word))
-        flags_refuse(usage, "the target and its arguments must be UTF-8");
-}
-
-static void read_flags(struct tune *tune, bool *as_json, int count, char **words)
-{
-    const char *app_dir = NULL, *memory = NULL;
     const struct flag flags[] = {
         REQUEST_TEMPLATE_FLAGS(tune->request),
         {FLAG_HEADING, .help = "As for `hotdesk run`"},
-        {FLAG_TEXT, "--app-dir", "FOLDER", (void *)&app_dir, "where to look for modules first (.)"},
+        {FLAG_TEXT, "--app-dir", "FOLDER", &tune->app_dir, "where to look for modules first (.)"},
         {FLAG_NUMBER, "--cpus", "N", &tune->cpus, "cores to share out (all)", 1, 1e5},
-        {FLAG_TEXT, "--memory", "SIZE", (void *)&memory, "host memory (all that is available)"},
+        {FLAG_TEXT, "--memory", "SIZE", &tune->memory, "host memory (all that is available)"},
         {FLAG_SWITCH, "--no-gpu", NULL, &tune->no_gpu, "try only the CPU"},
         {FLAG_HEADING, .help = "Flags"},
         {FLAG_NUMBER, "--seconds", "N", &tune->budget_s, "the most time to take (180)", 1, 86400},
-        {FLAG_SWITCH, "--json", NULL, as_json, "print JSON"},
+        {FLAG_SWITCH, "--json", NULL, &tune->as_json, "print JSON"},
     };
     const struct usage usage = {
         "tune", "TARGET [key=value ...]",
@@ -457,8 +420,9 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
         "  hotdesk tune ./my-endpoint --data '{\"inputs\": \"What a lovely day\"}'",
         flags, COUNT_OF(flags)};
 
-    count = flags_parse(&usage, count, words);
-    if (!count)
+    tune->operands = words;
+    tune->operand_count = flags_parse(&usage, count, words);
+    if (!tune->operand_count)
         flags_refuse(&usage, "say what to tune, as in `hotdesk tune main:app --data @sample.json`");
     const char *script = getenv("_HOTDESK_SCRIPT");
     if (script && !strcmp(script, words[0]))
@@ -467,33 +431,24 @@ static void read_flags(struct tune *tune, bool *as_json, int count, char **words
     tune->budget_s = setting_or(tune->budget_s, 180);
     tune->cpus = setting_or(tune->cpus, fmax(1, cores_available()));
     tune->tuning.cores = (uint32_t)tune->cpus;
-
-    tune->words = json_array();
-    for (int i = 0; i < count; i++)
-        add_word(tune, &usage, json_string(words[i]));
-    add_word(tune, &usage, json_sprintf("--cpus=%g", tune->cpus));
-    if (app_dir)
-        add_word(tune, &usage, json_sprintf("--app-dir=%s", app_dir));
-    if (memory)
-        add_word(tune, &usage, json_sprintf("--memory=%s", memory));
-    if (tune->no_gpu)
-        add_word(tune, &usage, json_string("--no-gpu"));
 }
 
 int command_tune(int count, char **words)
 {
     struct tune tune = {0};
-    bool as_json = false;
 
-    read_flags(&tune, &as_json, count, words);
-    bool works = try_all(&tune);
-    if (works && as_json)
+    read_flags(&tune, count, words);
+    tune.folder = discovery_folder(true);
+    if (!tune.folder)
+        log_error("cannot start a server to try: there is no folder for its socket");
+    bool works = tune.folder && try_all(&tune);
+    if (works && tune.as_json)
         output_json(stdout, describe_report(&tune.tuning), 6);
     else if (works)
         print_report(&tune.tuning);
     for (size_t i = 0; i < TUNING_TRIALS_MAX; i++)
         free(tune.tuning.trials[i].failure);
-    json_decref(tune.words);
+    free(tune.folder);
     request_template_fini(&tune.request);
     return works ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,5 +1,5 @@
-/* Finds the user's running server (see admin/discovery.h), and sends requests to its Unix socket.
- */
+/* The HTTP client of the commands. It finds the user's server (admin/discovery.h), and sends
+ * requests to its Unix socket. A reply that is not a complete 2xx is an error. */
 #pragma once
 
 #include <jansson.h>

@@ -1,10 +1,9 @@
 #include "cli/common/explanation.h"
 
 #include "base/alloc.h"
-#include "base/bytes.h"
 #include "base/units.h"
 #include "cli/common/field.h"
-#include "cli/common/text_table.h"
+#include "cli/common/output.h"
 
 #include <stdlib.h>
 
@@ -21,9 +20,7 @@ static void print_paragraph(const char *lead, const char *text)
 {
     size_t column = (size_t)printf("%*s%s", INDENT, "", lead), start = column;
 
-    for (struct bytes rest = bytes_from(text), word; rest.size;
-         rest = bytes_after(rest, word.size + 1)) {
-        word = bytes_before(rest, ' ');
+    for (struct bytes rest = bytes_from(text), word; bytes_split(&rest, ' ', &word);) {
         if (column > start && column + 1 + word.size > COLUMNS)
             column = (size_t)printf("\n%*s", (int)start, "") - 1;
         else if (column > start)
@@ -34,33 +31,33 @@ static void print_paragraph(const char *lead, const char *text)
     putchar('\n');
 }
 
-static void add_seconds(struct text_table *table, json_t *figures, const char *key)
+static void add_seconds(struct buffer *table, json_t *figures, const char *key)
 {
     json_t *seconds = json_object_get(figures, key);
 
     if (json_is_number(seconds))
-        text_table_add(table, "%s", units_show_seconds(json_number_value(seconds)).text);
+        buffer_add_format(table, "\t%s", units_show_seconds(json_number_value(seconds)).text);
     else
-        text_table_add(table, "%s", json_is_object(figures) ? "unknown" : "-");
+        buffer_add_format(table, "\t%s", json_is_object(figures) ? "unknown" : "-");
 }
 
 void explanation_print_times(json_t *explanation)
 {
     static const char *const parts[] = {"upload", "queue", "host_cpu", "gpu", "other", "reply"};
-    struct text_table table =
-        text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", "P50", "P99", "UPLOAD", "QUEUE",
-                                         "HOST CPU", "GPU", "OTHER", "REPLY", NULL});
+    struct buffer table = {0};
 
+    buffer_add(&table,
+               BYTES("DEPLOYMENT\tREQUESTS\tP50\tP99\tUPLOAD\tQUEUE\tHOST CPU\tGPU\tOTHER\tREPLY"));
     FIELD_EACH (deployment, explanation, "deployments") {
-        text_table_add(&table, "%s/%s", field_text(deployment, "app", ""),
-                       field_text(deployment, "deployment", ""));
-        text_table_add(&table, "%lld", field_integer(deployment, "requests"));
+        buffer_add_format(&table, "\n%s/%s\t%lld", field_text(deployment, "app", ""),
+                          field_text(deployment, "deployment", ""),
+                          field_integer(deployment, "requests"));
         add_seconds(&table, json_object_get(deployment, "latency_s"), "p50");
         add_seconds(&table, json_object_get(deployment, "latency_s"), "p99");
         for (size_t i = 0; i < COUNT_OF(parts); i++)
             add_seconds(&table, json_object_get(deployment, "time_s"), parts[i]);
     }
-    text_table_print(&table, stdout);
+    output_table(stdout, &table);
 
     FIELD_EACH (deployment, explanation, "deployments") {
         const char *why = field_text(deployment, "gpu_unknown_because", NULL);

@@ -1,6 +1,8 @@
 /* Readers for the fields of a JSON object. A field that is missing or null reads as empty or 0. */
 #pragma once
 
+#include "base/units.h"
+
 #include <jansson.h>
 #include <stdbool.h>
 #include <string.h>
@@ -32,6 +34,12 @@ static inline json_int_t field_integer(json_t *object, const char *key)
 static inline double field_number(json_t *object, const char *key)
 {
     return json_number_value(json_object_get(object, key));
+}
+
+/* Formats a field that counts bytes. */
+static inline struct units_text field_size(json_t *object, const char *key)
+{
+    return units_show_bytes((uint64_t)field_integer(object, key));
 }
 
 /* Returns the length of an array field. */

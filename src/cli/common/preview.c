@@ -28,13 +28,13 @@ static bool load_and_print(const struct settings *settings, preview_print *print
     }
     if (load.error)
         log_error("%s", load.error);
-    bool is_sound = load.state == LOAD_DONE && print(&load, out, context);
+    bool is_ok = load.state == LOAD_DONE && print(&load, out, context);
     load_fini(&load);
     launcher_fini(&launcher);
     gpus_fini(&gpus);
     processes_stop(&processes);
     uv_run(loop, UV_RUN_DEFAULT);
-    return is_sound;
+    return is_ok;
 }
 
 int preview(const struct settings *settings, preview_print *print, void *context)
@@ -43,12 +43,12 @@ int preview(const struct settings *settings, preview_print *print, void *context
 
     /* Send whatever the user's code prints to stderr, so that it stays out of the answer. */
     FILE *out = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "w");
-    bool is_sound = out && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&
-                    load_and_print(settings, print, out, context);
+    bool is_ok = out && dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 &&
+                 load_and_print(settings, print, out, context);
 
     if (!out || fclose(out)) {
         log_error("cannot write the answer: %s", strerror(errno));
         return EXIT_FAILURE;
     }
-    return is_sound ? EXIT_SUCCESS : EXIT_FAILURE;
+    return is_ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,9 +1,9 @@
 #include "base/alloc.h"
 #include "base/log.h"
 #include "cli/common/commands.h"
+#include "cli/common/output.h"
 #include "cli/common/preview.h"
 #include "cli/common/target.h"
-#include "cli/common/text_table.h"
 #include "core/resources.h"
 #include "http/keys.h"
 
@@ -50,48 +50,42 @@ static void print_json(const struct spec *spec, FILE *out)
         json_array_append_new(apps, json_pack("{ss ss? so}", "name", app->name, "route_prefix",
                                               spec_route(app), "deployments", deployments));
     }
-    json_t *all = json_pack("{ss si so}", "host", spec->host, "port", spec->port, "apps", apps);
-    json_dumpf(all, out, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
-    fputc('\n', out);
-    json_decref(all);
+    output_json(out, json_pack("{ss si so}", "host", spec->host, "port", spec->port, "apps", apps),
+                12);
 }
 
 /* Adds a cell such as "1 to 4", or "10 (5 a process)". */
-static void add_counts(struct text_table *table, const struct grouping *grouping)
+static void add_counts(struct buffer *table, const struct grouping *grouping)
 {
     uint32_t low = grouping_count_replicas(grouping, grouping->scaling.min_replicas);
     uint32_t high = grouping_count_replicas(grouping, grouping->scaling.max_replicas);
-    struct buffer cell = {0};
 
-    buffer_add_format(&cell, "%u", low);
+    buffer_add_format(table, "%u", low);
     if (high > low)
-        buffer_add_format(&cell, " to %u", high);
+        buffer_add_format(table, " to %u", high);
     if (grouping->size > 1)
-        buffer_add_format(&cell, " (%u a process)", grouping->size);
-    text_table_add(table, "%.*s", BYTES_ARGS(buffer_bytes(&cell)));
-    buffer_fini(&cell);
+        buffer_add_format(table, " (%u a process)", grouping->size);
 }
 
 static void print_table(const struct spec *spec, FILE *out)
 {
-    struct text_table table = text_table_with((const char *[]){
-        "APP", "ROUTE", "DEPLOYMENT", "FRAMEWORK", "REPLICAS", "THREADS", "GPUS", "AT ONCE", NULL});
+    struct buffer table = {0};
 
+    buffer_add(&table,
+               BYTES("APP\tROUTE\tDEPLOYMENT\tFRAMEWORK\tREPLICAS\tTHREADS\tGPUS\tAT ONCE\n"));
     for (const struct spec_app *app = spec->apps; app < spec->apps + spec->app_count; app++) {
         for (size_t i = 0; i < app->deployment_count; i++) {
             const struct spec_deployment *deployment = &app->deployments[i];
-            text_table_add(&table, "%s", app->name);
-            text_table_add(&table, "%s", app->route_prefix ? spec_route(app) : "-");
-            text_table_add(&table, "%s", deployment->name);
-            text_table_add(&table, "%s", deployment->template.framework);
+            buffer_add_format(&table, "%s\t%s\t%s\t%s\t", app->name,
+                              app->route_prefix ? spec_route(app) : "-", deployment->name,
+                              deployment->template.framework);
             add_counts(&table, &deployment->grouping);
-            text_table_add(&table, "%u", deployment->threads);
-            text_table_add(&table, "%g", gpus_of(deployment));
-            text_table_add(&table, "%u", max_ongoing(deployment));
+            buffer_add_format(&table, "\t%u\t%g\t%u\n", deployment->threads, gpus_of(deployment),
+                              max_ongoing(deployment));
         }
     }
     fprintf(out, "This would serve on %s, port %u:\n\n", spec->host, spec->port);
-    text_table_print(&table, out);
+    output_table(out, &table);
 }
 
 /* Returns an error if the apps do not fit the GPUs. Configs are often checked on a laptop, so

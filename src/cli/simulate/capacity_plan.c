@@ -2,9 +2,7 @@
 
 #include "base/log.h"
 #include "cli/common/output.h"
-#include "cli/common/text_table.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 struct capacity_plan {
@@ -19,19 +17,19 @@ struct capacity_plan {
     bool is_met;
 };
 
-static void print_event(void *context, uint64_t time_ns, const char *words)
+static void print_event(void *context, uint64_t time_ns, const char *text)
 {
     uint64_t ms = time_ns / MS(1);
 
     (void)context;
-    printf("%02" PRIu64 ":%02" PRIu64 ":%06.3f  %s\n", ms / 3600000, ms / 60000 % 60,
-           (double)(ms % 60000) / 1000, output_escape(words));
+    printf("%02lu:%02lu:%06.3f  %s\n", ms / 3600000, ms / 60000 % 60, (double)(ms % 60000) / 1000,
+           output_escape(text));
 }
 
-static void keep_event(void *events, uint64_t time_ns, const char *words)
+static void record_event(void *events, uint64_t time_ns, const char *text)
 {
     json_array_append_new(events,
-                          json_pack("{sf ss}", "time_s", units_seconds(time_ns), "text", words));
+                          json_pack("{sf ss}", "time_s", units_seconds(time_ns), "text", text));
 }
 
 static double span_s(const struct trace *trace)
@@ -130,63 +128,57 @@ static void print_assumptions(const struct trace *trace, const struct replay_set
     puts("\n");
 }
 
-#define TOTALS_HEADINGS "WAIT P50", "P99", "MAX", "SWAPS", "STARTS", "WAKES"
+#define TOTALS_HEADINGS "WAIT P50\tP99\tMAX\tSWAPS\tSTARTS\tWAKES"
 
-static void add_totals(struct text_table *table, const struct replay_totals *totals)
+static void add_totals(struct buffer *table, const struct replay_totals *totals)
 {
     const uint64_t waits_ns[] = {totals->p50_ns, totals->p99_ns, totals->max_ns};
-    const uint64_t counts[] = {totals->swaps, totals->starts, totals->wakes};
 
     for (size_t i = 0; i < COUNT_OF(waits_ns); i++)
-        text_table_add(table, "%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0,
-                       units_seconds(waits_ns[i]));
-    for (size_t i = 0; i < COUNT_OF(counts); i++)
-        text_table_add(table, "%" PRIu64, counts[i]);
+        buffer_add_format(table, "\t%.*f s", waits_ns[i] < SECONDS(100) ? 2 : 0,
+                          units_seconds(waits_ns[i]));
+    buffer_add_format(table, "\t%lu\t%lu\t%lu", totals->swaps, totals->starts, totals->wakes);
 }
 
 static void print_deployments(const struct trace *trace, const struct capacity_plan_row *row)
 {
-    struct text_table table =
-        text_table_with((const char *[]){"DEPLOYMENT", "REQUESTS", TOTALS_HEADINGS, NULL});
+    struct buffer table = {0};
 
+    printf("On %u GPU%s:\n", row->gpus, units_plural(row->gpus));
+    buffer_add(&table, BYTES("DEPLOYMENT\tREQUESTS\t" TOTALS_HEADINGS));
     for (uint32_t i = 0; i < trace->name_count; i++) {
-        text_table_add(&table, "%s", output_escape(trace->names[i]));
-        text_table_add(&table, "%" PRIu64, row->result.deployments[i].requests);
+        buffer_add_format(&table, "\n%s\t%lu", output_escape(trace->names[i]),
+                          row->result.deployments[i].requests);
         add_totals(&table, &row->result.deployments[i]);
     }
-    printf("On %u GPU%s:\n", row->gpus, units_plural(row->gpus));
-    text_table_print(&table, stdout);
-    putchar('\n');
+    output_table(stdout, &table);
 }
 
 static void print_rows(const struct capacity_plan *plan)
 {
-    struct text_table table = text_table_with(
-        (const char *[]){"GPUS", TOTALS_HEADINGS, "USED MEAN", "PEAK", "PEAK HOST MEMORY", NULL});
+    struct buffer table = {0};
 
-    for (const struct capacity_plan_row *row = plan->rows; row < plan->rows + plan->row_count;
-         row++) {
-        text_table_add(&table, "%u", row->gpus);
-        add_totals(&table, &row->result.all);
-        text_table_add(&table, "%.1f", row->result.mean_gpus);
-        text_table_add(&table, "%u", row->result.peak_gpus);
-        text_table_add(&table, "%.1f GB", (double)row->result.peak_host_bytes / 1e9);
+    buffer_add(&table, BYTES("\nGPUS\t" TOTALS_HEADINGS "\tUSED MEAN\tPEAK\tPEAK HOST MEMORY"));
+    for (size_t i = 0; i < plan->row_count; i++) {
+        const struct replay_result *result = &plan->rows[i].result;
+        buffer_add_format(&table, "\n%u", plan->rows[i].gpus);
+        add_totals(&table, &result->all);
+        buffer_add_format(&table, "\t%.1f\t%u\t%.1f GB", result->mean_gpus, result->peak_gpus,
+                          (double)result->peak_host_bytes / 1e9);
     }
-    text_table_print(&table, stdout);
-    putchar('\n');
+    output_table(stdout, &table);
 }
 
 static void print_conclusion(const struct capacity_plan *plan)
 {
     const struct capacity_plan_row *row = plan->chosen;
 
-    printf("A p99 wait of at most %g s is %s on %u GPU%s", units_seconds(plan->query->goal_ns),
+    printf("\nA p99 wait of at most %g s is %s on %u GPU%s", units_seconds(plan->query->goal_ns),
            plan->is_met ? "met" : "not met", row->gpus, units_plural(row->gpus));
     if (plan->is_met)
         puts(row > plan->rows ? ", and on no fewer." : ".");
     else if (row->result.all.refused)
-        printf(": %" PRIu64 " requests were refused. --events says why.\n",
-               row->result.all.refused);
+        printf(": %lu requests were refused. --events says why.\n", row->result.all.refused);
     else if (!row->result.was_full)
         puts(", and more would go unused.\nRequests wait for loading, for host memory or at "
              "--max-replicas. --events says which; --min-replicas loads ahead.");
@@ -227,7 +219,7 @@ bool capacity_plan_print(const struct capacity_query *query)
     struct replay_setup setup = query->setup;
 
     if (query->shows_events) {
-        setup.on_event = query->as_json ? keep_event : print_event;
+        setup.on_event = query->as_json ? record_event : print_event;
         setup.context = json_array();
     }
     replay_all(&plan, setup);

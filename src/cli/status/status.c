@@ -6,7 +6,6 @@
 #include "cli/common/field.h"
 #include "cli/common/flags.h"
 #include "cli/common/output.h"
-#include "cli/common/text_table.h"
 #include "cli/status/memory_report.h"
 #include "policy/advice/meter.h"
 
@@ -20,19 +19,20 @@
 enum { EVENTS_SHOWN = 8 };
 
 /* Adds a cell such as "2 awake, 1 starting". */
-static void add_replicas(struct text_table *table, json_t *deployment)
+static void add_replicas(struct buffer *table, json_t *deployment)
 {
     static const char *const states[] = {"awake", "starting", "parked", "draining"};
-    struct buffer *cell =
-        text_table_add(table, "%s", field_count(deployment, "replicas") ? "" : "none");
+    size_t listed = 0;
 
     for (size_t i = 0; i < COUNT_OF(states); i++) {
         size_t count = 0;
         FIELD_EACH (replica, deployment, "replicas")
             count += field_is(replica, "state", states[i]);
         if (count)
-            buffer_add_format(cell, "%s%zu %s", buffer_size(cell) ? ", " : "", count, states[i]);
+            buffer_add_format(table, "%s%zu %s", listed++ ? ", " : "", count, states[i]);
     }
+    if (!listed)
+        buffer_add(table, BYTES("none"));
 }
 
 static void add_batches(struct buffer *notes, const char *app_name, json_t *deployment)
@@ -66,7 +66,7 @@ static void add_state(struct buffer *notes, json_t *app)
         buffer_add_format(notes, "The last update of %s failed. The log says why.\n", name);
 }
 
-static void add_deployment(struct text_table *table, struct buffer *notes, json_t *app,
+static void add_deployment(struct buffer *table, struct buffer *notes, json_t *app,
                            json_t *deployment)
 {
     static const char *const counts[] = {"running", "waiting", "requests", "errors"};
@@ -76,12 +76,11 @@ static void add_deployment(struct text_table *table, struct buffer *notes, json_
     const char *wait = field_text(deployment, "waits_because", NULL);
     json_int_t failed_starts = field_integer(deployment, "failed_starts");
 
-    text_table_add(table, "%s", app_name);
-    text_table_add(table, "%s", field_text(app, "route_prefix", "-"));
-    text_table_add(table, "%s", name);
+    buffer_add_format(table, "\n%s\t%s\t%s\t", app_name, field_text(app, "route_prefix", "-"),
+                      name);
     add_replicas(table, deployment);
     for (size_t i = 0; i < COUNT_OF(counts); i++)
-        text_table_add(table, "%lld", field_integer(deployment, counts[i]));
+        buffer_add_format(table, "\t%lld", field_integer(deployment, counts[i]));
 
     add_batches(notes, app_name, deployment);
     if (wait)
@@ -98,9 +97,9 @@ static void add_deployment(struct text_table *table, struct buffer *notes, json_
 }
 
 /* Adds a cell with the deployments that have seats on a GPU, and how many each has. */
-static void add_holders(struct text_table *table, json_t *status, json_t *gpu)
+static void add_holders(struct buffer *table, json_t *status, json_t *gpu)
 {
-    struct buffer *cell = text_table_add(table, "%s", "");
+    size_t listed = 0;
 
     FIELD_EACH (app, status, "apps") {
         FIELD_EACH (deployment, app, "deployments") {
@@ -110,33 +109,28 @@ static void add_holders(struct text_table *table, json_t *status, json_t *gpu)
                     count += json_equal(uuid, json_object_get(gpu, "uuid")) &&
                              !field_is(replica, "state", "parked");
             if (count)
-                buffer_add_format(cell, "%s%s/%s (%zu)", buffer_size(cell) ? ", " : "",
+                buffer_add_format(table, "%s%s/%s (%zu)", listed++ ? ", " : "",
                                   field_text(app, "name", ""), field_text(deployment, "name", ""),
                                   count);
         }
     }
-    if (!buffer_size(cell))
-        buffer_add(cell, BYTES("no one"));
+    if (!listed)
+        buffer_add(table, BYTES("no one"));
 }
 
 static void print_gpus(json_t *status)
 {
-    static const char *const sizes[] = {"total_bytes", "free_bytes", "foreign_bytes"};
+    struct buffer table = {0};
 
-    if (!field_count(status, "gpus"))
-        return;
-    struct text_table table = text_table_with(
-        (const char *[]){"GPU", "NAME", "MEMORY", "FREE", "NOT OURS", "HELD BY", NULL});
+    buffer_add(&table, BYTES("\nGPU\tNAME\tMEMORY\tFREE\tNOT OURS\tHELD BY"));
     FIELD_EACH (gpu, status, "gpus") {
-        text_table_add(&table, "%lld", field_integer(gpu, "number"));
-        text_table_add(&table, "%s", field_text(gpu, "name", ""));
-        for (size_t i = 0; i < COUNT_OF(sizes); i++)
-            text_table_add(&table, "%s",
-                           units_show_bytes((uint64_t)field_integer(gpu, sizes[i])).text);
+        buffer_add_format(&table, "\n%lld\t%s\t%s\t%s\t%s\t", field_integer(gpu, "number"),
+                          field_text(gpu, "name", ""), field_size(gpu, "total_bytes").text,
+                          field_size(gpu, "free_bytes").text,
+                          field_size(gpu, "foreign_bytes").text);
         add_holders(&table, status, gpu);
     }
-    putchar('\n');
-    text_table_print(&table, stdout);
+    output_table(stdout, &table);
     FIELD_EACH (gpu, status, "gpus")
         if (field_text(gpu, "fault", NULL))
             printf("GPU %lld does not answer: %s.\n", field_integer(gpu, "number"),
@@ -168,18 +162,17 @@ static void print_table(json_t *status)
     if (!field_count(status, "apps"))
         return;
 
-    struct buffer notes = {0};
-    struct text_table table =
-        text_table_with((const char *[]){"APP", "ROUTE", "DEPLOYMENT", "REPLICAS", "RUNNING",
-                                         "WAITING", "REQUESTS", "ERRORS", NULL});
+    struct buffer table = {0}, notes = {0};
+    buffer_add(&table,
+               BYTES("\nAPP\tROUTE\tDEPLOYMENT\tREPLICAS\tRUNNING\tWAITING\tREQUESTS\tERRORS"));
     FIELD_EACH (app, status, "apps") {
         add_state(&notes, app);
         FIELD_EACH (deployment, app, "deployments")
             add_deployment(&table, &notes, app, deployment);
     }
-    putchar('\n');
-    text_table_print(&table, stdout);
-    print_gpus(status);
+    output_table(stdout, &table);
+    if (field_count(status, "gpus"))
+        print_gpus(status);
     if (buffer_size(&notes))
         printf("\n%.*s", BYTES_ARGS(buffer_bytes(&notes)));
     buffer_fini(&notes);
@@ -232,8 +225,7 @@ static bool show_once(const struct options *options, const char *route, void (*p
     return true;
 }
 
-/* Returns the exit status. With --watch, it runs until a request fails or Ctrl-C ends the process.
- */
+/* Returns the exit status. With --watch, runs until a request fails or the user presses Ctrl-C. */
 static int show(const struct options *options, const char *route, void (*print)(json_t *))
 {
     static char frame[64 << 10]; /* Each report is written at once, so that it does not flicker. */
