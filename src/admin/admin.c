@@ -37,11 +37,9 @@ static int add_json(struct buffer *body, json_t *json)
 /* Returns a query parameter's value, still encoded. Its `data` is NULL if it is absent. */
 static struct bytes find_parameter(struct bytes query, struct bytes name)
 {
-    for (struct bytes pair; query.size; query = bytes_after(query, pair.size + 1)) {
-        pair = bytes_before(query, '&');
+    for (struct bytes pair; bytes_split(&query, '&', &pair);)
         if (bytes_equal(bytes_before(pair, '='), name))
             return bytes_after(pair, name.size + 1);
-    }
     return (struct bytes){0};
 }
 
@@ -134,8 +132,8 @@ static const char *authorize(struct stream *stream)
 {
     struct admin *admin = stream->owner;
     const struct route *route = find_route(stream->request->path);
-    bool is_open = route && (route->needs_no_key || (route->write == write_metrics &&
-                                                     admin->port.is_loopback));
+    bool is_open = route && (route->needs_no_key ||
+                             (route->write == write_metrics && admin->port.is_loopback));
 
     if (is_open && !stream->request->has_body)
         return NULL;

@@ -12,7 +12,7 @@
 enum {
     NOTICE_MS = 4 * AGENT_CHECK_MS, /* How long balancers get to see "drain". */
     SILENCE_MS = 1000,              /* How long a check has to send its line. */
-    BRIEF_MS = 50,                  /* A shorter upload or download is not counted. */
+    BRIEF_MS = 50, /* A shorter transfer, such as a health check, is not counted. */
 };
 enum { PORT_COPY_FD_MAX = 16383 }; /* The kernel's table grows to the highest descriptor. */
 
@@ -43,16 +43,16 @@ static uint32_t count_overlap(const struct deployment *deployment)
 }
 
 /* Counts the clients that are uploading or downloading. They hold no replica, but the balancer
- * counts them against its limit. This is linear in connections, so all apps share a cached count.
- */
+ * counts them against its limit. The count is linear in connections, so it is cached. */
 static uint32_t count_in_transit(struct agent *agent)
 {
     uint64_t now_ms = uv_now(agent->socket.loop);
 
-    if (now_ms < agent->counted_ms + AGENT_CHECK_MS / 2)
-        return agent->in_transit;
-    agent->counted_ms = now_ms;
-    return agent->in_transit = listener_count_in_transit(&agent->ingress->listener, BRIEF_MS);
+    if (now_ms >= agent->counted_ms + AGENT_CHECK_MS / 2) {
+        agent->counted_ms = now_ms;
+        agent->in_transit = listener_count_in_transit(&agent->ingress->listener, BRIEF_MS);
+    }
+    return agent->in_transit;
 }
 
 static bool cannot_grow(enum plan_why why)
@@ -89,16 +89,6 @@ static struct advertised_capacity find_capacity(struct agent *agent,
     return advertised_capacity_of(&facts);
 }
 
-/* Returns the deployment that takes an app's requests, or NULL. Linear in the number of apps. */
-static const struct deployment *find_ingress(const struct ingress *ingress, struct bytes name)
-{
-    APPS_EACH (app, ingress->deployments)
-        if (app->state == APP_ACTIVE && app->spec.route_prefix &&
-            bytes_equal(name, bytes_from(app->spec.name)))
-            return app_deployment(app, 0);
-    return NULL;
-}
-
 /* Returns the answer. HAProxy keeps whatever an answer leaves out, so "ready up" undoes "drain" and
  * "down". */
 static char *describe(struct agent *agent, struct bytes name)
@@ -108,8 +98,10 @@ static char *describe(struct agent *agent, struct bytes name)
     if (!name.size)
         return alloc_string("ready up 100%\n");
 
-    const struct deployment *ingress = find_ingress(agent->ingress, name);
-    const char *refusal = ingress ? deployment_refusal(ingress) : "no app here has that name";
+    const struct deployment *ingress =
+        apps_find_callee(agent->ingress->deployments, name, BYTES(""), NULL);
+    bool is_routed = ingress && app_of(ingress)->state == APP_ACTIVE && ingress->app->route_prefix;
+    const char *refusal = is_routed ? deployment_refusal(ingress) : "no app here has that name";
     if (refusal)
         return alloc_format("down #%s\n", refusal);
 
@@ -184,7 +176,7 @@ static void on_connection(uv_stream_t *listener, int error)
 
     if (error)
         return;
-    /* Drop the oldest check. HAProxy sends its line at once, so that one is probably not its. */
+    /* Drop the oldest check. It is probably not HAProxy's, which sends its line at once. */
     if (agent->check_count == AGENT_CHECKS_MAX)
         close_check(CONTAINER_OF(agent->checks.next, struct check, link));
 

@@ -41,7 +41,7 @@ static struct symptoms collect_symptoms(struct deployment *deployment, uint64_t 
         .max_replicas = grouping_count_replicas(grouping, planned->resources.scaling.max_replicas),
         .group_size = grouping->size,
         .has_seat = planned->resources.gpus > 0,
-        .has_gpu_memory = deployment->planned->is_measured && deployment->planned->gpu_bytes,
+        .has_gpu_memory = planned->is_measured && planned->gpu_bytes,
         .swap_ns = planned->wake_ns ? planned->wake_ns : planned->start_ns,
         .rival = metering->rival,
         .limit = now_ns - metering->limit_ns <= window_ns ? metering->limit : WHY_NOTHING,

@@ -58,25 +58,6 @@ static json_t *describe_gpu(const struct deployments *deployments, unsigned inde
     return json_pack("{so so}", "busy", busy < 0 ? json_null() : json_real(busy), "shares", shares);
 }
 
-/* Returns a frame as JSON. It takes time in proportion to replicas times GPUs. */
-static char *describe_now(struct deployments *deployments)
-{
-    json_t *all = json_object(), *gpus = json_array();
-    uint64_t now_ns = uv_hrtime();
-
-    LIST_EACH (deployment, &deployments->all, struct deployment, link)
-        if (!list_empty(&deployment->replicas) || plan_has_requests(deployment->planned))
-            add_deployment(all, deployment, now_ns);
-    for (unsigned i = 0; i < deployments->gpus.count; i++)
-        json_array_append_new(gpus, describe_gpu(deployments, i));
-
-    json_t *frame = json_pack("{so so sf}", "deployments", all, "gpus", gpus, "other_bytes",
-                              (double)deployments->scanner.others_bytes);
-    char *text = json_dumps(frame, JSON_COMPACT | JSON_REAL_PRECISION(3));
-    json_decref(frame);
-    return text;
-}
-
 static void drop_oldest(struct history *history)
 {
     char *json = history->frames[history->first++ % HISTORY_FRAMES_MAX].json;
@@ -104,13 +85,25 @@ void history_add(struct history *history, char *json, int64_t now_ms)
         (struct history_frame){from_ms, now_ms, json};
 }
 
+/* Records a frame. It takes time in proportion to replicas times GPUs. */
 static void on_timer(uv_timer_t *timer)
 {
     struct history *history = CONTAINER_OF(timer, struct history, timer);
-    char *json = describe_now(history->deployments);
+    struct deployments *deployments = history->deployments;
+    json_t *all = json_object(), *gpus = json_array();
 
-    if (json)
-        history_add(history, json, wall_ms());
+    LIST_EACH (deployment, &deployments->all, struct deployment, link)
+        if (!list_empty(&deployment->replicas) || plan_has_requests(deployment->planned))
+            add_deployment(all, deployment, uv_hrtime());
+    for (unsigned i = 0; i < deployments->gpus.count; i++)
+        json_array_append_new(gpus, describe_gpu(deployments, i));
+
+    json_t *frame = json_pack("{so so sf}", "deployments", all, "gpus", gpus, "other_bytes",
+                              (double)deployments->scanner.others_bytes);
+    char *text = json_dumps(frame, JSON_COMPACT | JSON_REAL_PRECISION(3));
+    if (text)
+        history_add(history, text, wall_ms());
+    json_decref(frame);
 }
 
 void history_write(const struct history *history, int64_t since_ms, struct buffer *out)

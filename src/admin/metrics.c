@@ -78,9 +78,8 @@ static void add_replicas(struct page *page, const struct deployment *deployment)
     for (size_t i = 0; i < COUNT_OF(states); i++) {
         uint32_t count = 0;
         LIST_EACH (replica, &deployment->replicas, struct replica, link)
-            count += strcmp(status_name_state(replica_plan_state(replica)), states[i])
-                         ? 0
-                         : replica->consumer_count;
+            if (!strcmp(status_name_state(replica_plan_state(replica)), states[i]))
+                count += replica->consumer_count;
         add_labelled(page, "state", states[i], count);
     }
 }

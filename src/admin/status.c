@@ -52,24 +52,17 @@ static json_t *describe_replica(const struct consumer *consumer, const struct gp
                      (json_int_t)consumer->answered);
 }
 
-/* Lists the fork servers that the deployment's replicas descend from. */
-static json_t *list_template_pids(const struct deployment *deployment)
-{
-    struct template_info info = launcher_inspect(deployment->template);
-    json_t *pids = json_array();
-
-    for (size_t i = 0; i < TEMPLATE_CHAIN_MAX && info.pids[i]; i++)
-        json_array_insert_new(pids, 0, json_integer(info.pids[i]));
-    return pids;
-}
-
 static json_t *describe_deployment(struct deployment *deployment)
 {
     const struct queue *queue = &deployment->dispatch.queue;
     const struct plan_deployment *planned = deployment->planned;
     char *wait = planned->wait.why ? reason_for_wait(planned, planned->wait) : NULL;
-    json_t *replicas = json_array();
+    struct template_info template = launcher_inspect(deployment->template);
+    json_t *replicas = json_array(), *template_pids = json_array();
 
+    /* The fork servers that the replicas descend from are listed oldest first. */
+    for (size_t i = 0; i < TEMPLATE_CHAIN_MAX && template.pids[i]; i++)
+        json_array_insert_new(template_pids, 0, json_integer(template.pids[i]));
     LIST_EACH (replica, &deployment->replicas, struct replica, link)
         CONSUMERS_EACH (consumer, replica)
             json_array_append_new(replicas,
@@ -79,14 +72,13 @@ static json_t *describe_deployment(struct deployment *deployment)
         (json_int_t)queue->waiting, "running", (json_int_t)queue->running, "requests",
         (json_int_t)deployment->requests, "errors", (json_int_t)deployment->errors, "failed_starts",
         (json_int_t)deployment->failed_starts, "waits_because", wait, "not_forked_because",
-        launcher_inspect(deployment->template).fork_blocker, "gpu_bytes",
-        integer_or_null(planned->gpu_bytes), "start_s", seconds_or_null(planned->start_ns),
-        "park_s", seconds_or_null(planned->park_ns), "wake_s", seconds_or_null(planned->wake_ns),
-        "replicas", replicas);
+        template.fork_blocker, "gpu_bytes", integer_or_null(planned->gpu_bytes), "start_s",
+        seconds_or_null(planned->start_ns), "park_s", seconds_or_null(planned->park_ns), "wake_s",
+        seconds_or_null(planned->wake_ns), "replicas", replicas);
     json_object_set_new(described, "weights_not_shared_because",
-                        json_pack("s?", launcher_inspect(deployment->template).weights_blocker));
+                        json_pack("s?", template.weights_blocker));
     json_object_set_new(described, "batching", batches_describe(&deployment->batches));
-    json_object_set_new(described, "template_pids", list_template_pids(deployment));
+    json_object_set_new(described, "template_pids", template_pids);
     free(wait);
     return described;
 }

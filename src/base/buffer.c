@@ -25,8 +25,7 @@ char *buffer_reserve(struct buffer *buffer, size_t size)
 {
     size_t used = buffer_size(buffer);
 
-    /* Compact only if the contents fit in the consumed part, so the cost per byte stays constant.
-     */
+    /* Compact only once half is consumed, so that the cost per byte stays constant. */
     if (buffer->capacity - buffer->end < size && buffer->start > 0 && buffer->start >= used) {
         memmove(buffer->memory, buffer->memory + buffer->start, used);
         buffer->start = 0;

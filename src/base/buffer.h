@@ -12,8 +12,7 @@ struct buffer {
 
 void buffer_fini(struct buffer *buffer);
 
-/* Empties the buffer. A large allocation is freed, so that one large message does not pin memory.
- */
+/* Empties the buffer, and frees a large allocation so that one message does not pin memory. */
 void buffer_clear(struct buffer *buffer);
 
 /* Makes room for `size` more bytes, and returns where they go. Add to `end` what was written. */

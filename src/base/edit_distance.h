@@ -1,4 +1,4 @@
-/* Finds the known name that a misspelt one is nearest to. */
+/* Measures how far apart two names are, for "did you mean" in errors. */
 #pragma once
 
 #include "base/bytes.h"

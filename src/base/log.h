@@ -7,8 +7,7 @@
 
 enum log_level { LOG_INFO, LOG_WARNING, LOG_ERROR };
 
-/* Gives later lines to `writer`, as the server does so that logging never blocks. NULL undoes that.
- */
+/* Sends later lines to `writer`, so that the server never blocks on its log. NULL undoes that. */
 void log_redirect(void (*writer)(struct bytes line));
 
 /* Makes each line a JSON object. Call it before there is a second thread. */

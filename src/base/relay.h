@@ -10,6 +10,5 @@ void relay_start(void);
 /* Returns the descriptor that a child gets as `fd` (1 or 2). With no relay, that is `fd` itself. */
 int relay_child_fd(int fd);
 
-/* Forwards the remaining output, within the time limit of sink_free(). Call it after children exit.
- */
+/* Forwards the remaining output, within sink_free()'s time limit. Call it after children exit. */
 void relay_stop(void);

@@ -131,14 +131,6 @@ struct sink *sink_new(int fd)
     return sink;
 }
 
-static size_t count_lines(struct bytes text)
-{
-    size_t count = 0;
-    for (; text.size; count++)
-        text = bytes_after(text, bytes_before(text, '\n').size + 1);
-    return count;
-}
-
 void sink_write(struct sink *sink, struct bytes lines)
 {
     pthread_mutex_lock(&sink->mutex);
@@ -148,7 +140,8 @@ void sink_write(struct sink *sink, struct bytes lines)
     if (size < SINK_BYTES_MAX)
         buffer_add(&sink->waiting, lines);
     else
-        sink->dropped += count_lines(lines);
+        for (struct bytes line; bytes_split(&lines, '\n', &line);)
+            sink->dropped++;
     pthread_mutex_unlock(&sink->mutex);
     pthread_cond_signal(&sink->changed);
 }

@@ -1,18 +1,13 @@
 #include "base/url.h"
 
+#include <ctype.h>
+#include <stdlib.h>
+
 void url_split(struct bytes target, struct bytes *path, struct bytes *query)
 {
     target = bytes_before(target, '#');
     *path = bytes_before(target, '?');
     *query = bytes_after(target, path->size + 1);
-}
-
-static int hex_value(char digit)
-{
-    if (digit >= '0' && digit <= '9')
-        return digit - '0';
-    digit |= 0x20;
-    return digit >= 'a' && digit <= 'f' ? digit - 'a' + 10 : -1;
 }
 
 struct bytes url_decode(struct bytes text, struct buffer *scratch)
@@ -23,12 +18,10 @@ struct bytes url_decode(struct bytes text, struct buffer *scratch)
     buffer_clear(scratch);
     for (size_t i = 0; i < text.size; i++) {
         char byte = text.data[i];
-        if (byte == '%' && i + 2 < text.size) {
-            int high = hex_value(text.data[i + 1]), low = hex_value(text.data[i + 2]);
-            if (high >= 0 && low >= 0) {
-                byte = (char)(high << 4 | low);
-                i += 2;
-            }
+        if (byte == '%' && i + 2 < text.size && isxdigit((unsigned char)text.data[i + 1]) &&
+            isxdigit((unsigned char)text.data[i + 2])) {
+            byte = (char)strtol((char[]){text.data[i + 1], text.data[i + 2], '\0'}, NULL, 16);
+            i += 2;
         }
         buffer_add(scratch, BYTES_OF(byte));
     }

@@ -42,7 +42,7 @@ static void collect_warnings(struct update *update, json_t *message)
 }
 
 /* Tells the client of a milestone. Returns NULL, or an error if the client fails the update. */
-static char *reach(struct update *update, enum update_milestone milestone)
+static char *notify_milestone(struct update *update, enum update_milestone milestone)
 {
     const struct update_client *client = &update->client;
 
@@ -143,7 +143,7 @@ static char *advance_starting(struct update *update)
             change_stand_by(change);
         return NULL;
     }
-    char *error = reach(update, UPDATE_IS_READY);
+    char *error = notify_milestone(update, UPDATE_IS_READY);
     if (!error) {
         commit(update);
         succeed(update);
@@ -200,7 +200,7 @@ static char *begin_changes(struct update *update)
     ingress_route(update->rollout->ingress);
     memory_scan_now(&update->deployments->scanner);
     update->step = UPDATE_STARTING;
-    return reach(update, UPDATE_HAS_QUEUES);
+    return notify_milestone(update, UPDATE_HAS_QUEUES);
 }
 
 /* ---- Loading ---- */
@@ -229,7 +229,7 @@ static bool has_imports(const struct spec *spec)
     return false;
 }
 
-/* Returns whether old versions must stop first. An update tries that only once. */
+/* Unloads old versions to free memory for the import, at most once. Returns whether it began. */
 static bool begin_making_room(struct update *update, enum import_shortage shortage)
 {
     if (update->has_made_room ||
@@ -251,7 +251,7 @@ static void begin_loading(struct update *update)
               update->request.manifest);
 }
 
-/* A spec divides its cores among its own apps, so leave out the part of the apps that stay. */
+/* Gives the new apps their part of the cores, and leaves the rest to the apps that stay. */
 static void share_cores(struct update *update)
 {
     struct spec *spec = &update->load.spec;
@@ -269,7 +269,7 @@ static void share_cores(struct update *update)
 static char *begin_import(struct update *update)
 {
     struct spec *spec = &update->load.spec;
-    char *error = reach(update, UPDATE_HAS_MANIFEST);
+    char *error = notify_milestone(update, UPDATE_HAS_MANIFEST);
     json_t *warning;
     size_t index;
 

@@ -30,8 +30,7 @@ struct user_metrics {
 
 void user_metrics_fini(struct user_metrics *metrics);
 
-/* Records a "metric" message. `replica` is the sender's number, and `label` names its deployment.
- */
+/* Records a "metric" message from the replica with that number, of the deployment `label`. */
 void user_metrics_on_message(struct user_metrics *metrics, json_t *message, uint64_t replica,
                              const char *app, const char *label);
 

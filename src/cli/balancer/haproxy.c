@@ -13,7 +13,7 @@ static const char preamble[] =
     "\n"
     "global\n"
     "    log stdout format raw daemon notice\n"
-    "    # Room for the largest head that a node accepts.\n"
+    "    # Room for the largest headers that a node accepts.\n"
     "    tune.bufsize 73728\n"
     "    tune.http.maxhdr 272\n"
     "    fd-hard-limit 65536\n"
@@ -21,10 +21,10 @@ static const char preamble[] =
     "defaults\n"
     "    mode http\n"
     "    log global\n"
-    "    # A client that leaves gives up its place, and one that sends slowly has none yet.\n"
+    "    # Dequeue a client that disconnects, and buffer a slow upload before it is queued.\n"
     "    option abortonclose\n"
     "    option http-buffer-request\n"
-    "    # With a connection for each request, one that is refused was never seen, and can go on.\n"
+    "    # One connection for each request, so that a refused request is safe to retry.\n"
     "    option http-server-close\n"
     "    option redispatch 1\n"
     "    retries 3\n"
@@ -34,7 +34,7 @@ static const char preamble[] =
     "    timeout http-request 60s\n"
     "    timeout http-keep-alive 90s\n"
     "    timeout client 60s\n"
-    "    # Nodes time their own requests. Probes find a peer that has vanished without a word.\n"
+    "    # Nodes time their own requests. TCP keep-alives detect a dead peer.\n"
     "    timeout server 24d\n"
     "    timeout tunnel 24d\n"
     "    timeout client-fin 30s\n"
@@ -79,14 +79,6 @@ static void write_resolvers(FILE *out, struct haproxy_address resolver)
     fputs("    accepted_payload_size 8192\n"
           "    timeout resolve 1s\n"
           "    hold valid 1s\n",
-          out);
-}
-
-static void write_metrics(FILE *out, struct haproxy_address metrics)
-{
-    fprintf(out, "\nfrontend metrics\n    bind %.*s:%u\n", ADDRESS_ARGS(metrics));
-    fputs("    monitor-uri /healthz\n"
-          "    http-request use-service prometheus-exporter if { path /metrics }\n",
           out);
 }
 
@@ -150,7 +142,7 @@ static void write_frontend(FILE *out, const struct haproxy_fleet *fleet,
 
 /* ---- Backends ---- */
 
-/* A dead node has no connections, and so looks the least busy: one refusal must take it out. */
+/* A dead node has no connections, and so looks the least busy: one refusal marks it down. */
 static void write_servers(FILE *out, const struct haproxy_fleet *fleet, const char *name,
                           uint32_t first_limit)
 {
@@ -172,8 +164,7 @@ static void write_servers(FILE *out, const struct haproxy_fleet *fleet, const ch
                 fleet->dns_nodes_max, ADDRESS_ARGS(fleet->dns), fleet->dns.agent_port);
 }
 
-/* Returns whether the app can have no awake replica on a node: it scales to zero, or can be parked.
- */
+/* Returns whether a node may have no awake replica of the app: it scales to zero, or can park. */
 static bool may_sleep(const struct spec *spec, const struct spec_app *app)
 {
     for (size_t i = 0; i < app->deployment_count; i++) {
@@ -267,7 +258,11 @@ void haproxy_write(FILE *out, const struct haproxy_fleet *fleet, const struct sp
     if (fleet->dns.host.size)
         write_resolvers(out, fleet->resolver);
     if (fleet->metrics.host.size)
-        write_metrics(out, fleet->metrics);
+        fprintf(out,
+                "\nfrontend metrics\n    bind %.*s:%u\n"
+                "    monitor-uri /healthz\n"
+                "    http-request use-service prometheus-exporter if { path /metrics }\n",
+                ADDRESS_ARGS(fleet->metrics));
     write_frontend(out, fleet, apps, count);
     for (size_t i = 0; i < count; i++)
         write_app(out, fleet, spec, apps[i]);

@@ -14,7 +14,6 @@
 
 enum { STEPS_MAX = 10 };        /* Clients double at each step, from 1 to LOAD_CLIENTS_MAX. */
 #define TIMEOUT_NS SECONDS(600) /* An app with no replica may have a large model to load. */
-#define ROW_FORMAT "%7s  %10s  %9s  %9s  %8s  %6s\n"
 
 struct bench {
     double port, step_s, clients_max;
@@ -93,7 +92,7 @@ static bool has_replica_starting(double port)
 static void ramp_up(struct bench *bench)
 {
     if (!bench->as_json)
-        printf(ROW_FORMAT, "CLIENTS", "REQUESTS/S", "P50", "P99", "REPLICAS", "FAILED");
+        puts("CLIENTS  REQUESTS/S        P50        P99  REPLICAS  FAILED");
     for (unsigned clients = 1; take_step(bench, clients) && clients < bench->clients_max;) {
         if (saturation_is_passed(bench->rates, json_array_size(bench->steps)) &&
             !has_replica_starting(bench->port))
@@ -123,29 +122,22 @@ static void print_saturation(json_t *step, json_t *last)
     explanation_print_findings(explanation);
 }
 
-/* Prints the last step's findings, since a bottleneck shows only once requests queue behind it. */
-static void print_beyond(json_t *step)
-{
-    json_t *explanation = json_object_get(step, "explain");
-
-    if (!field_count(explanation, "findings"))
-        return;
-    printf("\nBeyond it, at %lld clients:\n", field_integer(step, "clients"));
-    explanation_print_findings(explanation);
-}
-
 static void report(const struct bench *bench)
 {
-    size_t count = json_array_size(bench->steps), saturated = saturation_find(bench->rates, count);
-    json_t *step = json_array_get(bench->steps, saturated);
+    size_t count = json_array_size(bench->steps);
+    json_t *step = json_array_get(bench->steps, saturation_find(bench->rates, count));
+    json_t *last = json_array_get(bench->steps, count - 1);
 
     if (bench->as_json) {
         output_json(stdout, json_pack("{sO sO}", "knee", step, "steps", bench->steps), 6);
         return;
     }
-    print_saturation(step, json_array_get(bench->steps, count - 1));
-    if (saturated + 1 < count)
-        print_beyond(json_array_get(bench->steps, count - 1));
+    print_saturation(step, last);
+    /* A bottleneck shows only once requests queue behind it, so add the last step's findings. */
+    if (step != last && field_count(json_object_get(last, "explain"), "findings")) {
+        printf("\nBeyond it, at %lld clients:\n", field_integer(last, "clients"));
+        explanation_print_findings(json_object_get(last, "explain"));
+    }
 }
 
 /* Sends one request, which checks that the app accepts it and also wakes the app. */

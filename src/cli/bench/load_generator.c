@@ -89,15 +89,11 @@ static void on_written(uv_write_t *writing, int error)
     send_next(client);
 }
 
-static uv_buf_t as_part(const struct buffer *buffer)
-{
-    return uv_buf_init(buffer->memory, (unsigned)buffer_size(buffer));
-}
-
 static void send_request(struct client *client)
 {
     const struct request_template *request = client->generator->request;
-    uv_buf_t parts[] = {as_part(&request->head), as_part(&request->body)};
+    uv_buf_t parts[] = {{request->head.memory, buffer_size(&request->head)},
+                        {request->body.memory, buffer_size(&request->body)}};
 
     reply_reader_start(&client->reply, request->method, 0);
     client->sent_ns = uv_hrtime();

@@ -113,15 +113,6 @@ static bool has_header(const struct request_template *request, struct bytes name
     return false;
 }
 
-static bool looks_like_json(struct bytes body)
-{
-    json_t *parsed = json_loadb(body.data, body.size, JSON_ALLOW_NUL, NULL);
-    bool is_json = parsed != NULL;
-
-    json_decref(parsed);
-    return is_json;
-}
-
 /* Sends the first key in the server's key file, which is the user's own. */
 static bool add_key(struct request_template *request, const char *path)
 {
@@ -165,9 +156,11 @@ bool request_template_address(struct request_template *request, json_t *status)
         return false;
     if (!has_header(request, BYTES("host")))
         buffer_add_format(head, "host: %s\r\n", authority);
-    if (!has_header(request, BYTES("content-type")) &&
-        looks_like_json(buffer_bytes(&request->body)))
+    json_t *json =
+        json_loadb(request->body.memory, buffer_size(&request->body), JSON_ALLOW_NUL, NULL);
+    if (json && !has_header(request, BYTES("content-type")))
         buffer_add(head, BYTES("content-type: application/json\r\n"));
+    json_decref(json);
     if (request->data)
         buffer_add_format(head, "content-length: %zu\r\n", buffer_size(&request->body));
     buffer_add(head, BYTES("\r\n"));

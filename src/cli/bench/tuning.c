@@ -2,8 +2,8 @@
 
 #include "base/units.h"
 
-#define CLEAR_GAIN 1.1
-#define GAIN_WORTH_A_GPU 1.5
+#define CLEAR_GAIN 1.1       /* The factor by which a later trial must beat the best rate. */
+#define GAIN_WORTH_A_GPU 1.5 /* The factor by which the GPU must beat the CPU. */
 
 static bool has_tried(const struct tuning *tuning, const struct tuning_trial *wanted)
 {
