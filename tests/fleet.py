@@ -19,7 +19,7 @@ class Ports(NamedTuple):
 
 
 def ask(port, line):
-    """One agent check."""
+    """Sends one agent check, and returns the answer."""
     connection = socket.create_connection(("127.0.0.1", port), timeout=PATIENCE_S)
     connection.sendall(line.encode())
     return read_to_end(connection).decode()
@@ -31,7 +31,7 @@ def write_apps(project, *apps):
 
 
 def start_node(project, *arguments, like=None, host="127.0.0.1"):
-    """It takes the ports of the node that it is `like`."""
+    """Starts a node on free ports, or on those of the node `like`."""
     port, agent_port = (like.port, like.agent_port) if like else (free_port(), free_port())
     flags = ["--host", host, "--port", str(port), "--agent-port", str(agent_port)]
     node = project.start(*arguments, *flags, port=port)
@@ -87,7 +87,7 @@ class Proxy:
         return connection
 
     def metric(self, name, backend="app.default"):
-        """Its values for a backend, or for each of the backend's servers."""
+        """Returns a metric's values for a backend, or for each of the backend's servers."""
         text = request(self.metrics_port, "GET", "/metrics").text
         pattern = rf'^haproxy_{name}{{proxy="{re.escape(backend)}".*}} (\d+)$'
         return [int(value) for value in re.findall(pattern, text, re.M)]

@@ -59,8 +59,8 @@ def bearer(key):
 
 
 @pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
-    with Project(tmp_path_factory.mktemp("guarded")) as project:
+def keyed(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("keyed")) as project:
         project.write("site/main.py", APP)
         project.write("site/model/handler.py", HANDLER)
         project.write("site/hotdesk.yaml", MACHINE)
@@ -71,57 +71,57 @@ def guarded(tmp_path_factory):
         assert "0123456789abcdef" not in server.log()
 
 
-def test_a_request_needs_one_of_the_keys(guarded):
+def test_a_request_needs_one_of_the_keys(keyed):
     for key in KEY, OTHER_KEY:
-        assert guarded.post("/", b"body", bearer(key)).text == "inside"
+        assert keyed.post("/", b"body", bearer(key)).text == "inside"
     for headers in {}, bearer(KEY[:-1]), bearer(KEY + "x"), bearer(""):
-        reply = guarded.get("/refused", headers)
+        reply = keyed.get("/refused", headers)
         assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, 'Bearer realm="hotdesk"')
         assert "Bearer KEY" in reply.text
-    guarded.wait_for_log('"GET /refused" 401')
+    keyed.wait_for_log('"GET /refused" 401')
 
 
-def test_a_key_does_not_cover_the_next_request_on_its_connection(guarded):
-    with guarded.connect(head("/", f"Authorization: Bearer {KEY}") + head("/")) as connection:
+def test_a_key_does_not_cover_the_next_request_on_its_connection(keyed):
+    with keyed.connect(head("/", f"Authorization: Bearer {KEY}") + head("/")) as connection:
         assert [read_reply(connection).status for _ in range(2)] == [200, 401]
 
 
-def test_only_health_probes_need_none(guarded):
+def test_only_health_probes_need_none(keyed):
     for path in "/-/healthz", "/model", "/model/health":
-        assert guarded.get(path).status == 200
-        assert guarded.post(path, b"{}").status == 401
+        assert keyed.get(path).status == 200
+        assert keyed.post(path, b"{}").status == 401
     for path in "/-/routes", "/model/metrics", "/health", "/-/healthz/..", "/model/health/../..":
-        assert guarded.get(path).status == 401
-    assert guarded.get("/model/metrics", bearer(KEY)).status == 200
+        assert keyed.get(path).status == 401
+    assert keyed.get("/model/metrics", bearer(KEY)).status == 200
 
 
 @pytest.mark.parametrize("framing", ["Content-Length: 100000000", "Transfer-Encoding: chunked"])
 @pytest.mark.parametrize("path", ["/", "/-/healthz"])
-def test_the_refusal_comes_before_the_body(guarded, framing, path):
-    with guarded.connect(head(path, framing, "Expect: 100-continue")) as connection:
+def test_the_refusal_comes_before_the_body(keyed, framing, path):
+    with keyed.connect(head(path, framing, "Expect: 100-continue")) as connection:
         assert connection.recv(12) == b"HTTP/1.1 401"
 
 
-def test_a_client_that_sends_its_body_regardless_gets_to_read_the_refusal(guarded):
-    assert guarded.post("/", bytes(8 << 20)).status == 401
+def test_a_client_that_sends_its_body_regardless_gets_to_read_the_refusal(keyed):
+    assert keyed.post("/", bytes(8 << 20)).status == 401
 
 
-def test_websockets_need_a_key(guarded):
-    url, options = f"ws://127.0.0.1:{guarded.port}/", {"proxy": None, "open_timeout": PATIENCE_S}
+def test_websockets_need_a_key(keyed):
+    url, options = f"ws://127.0.0.1:{keyed.port}/", {"proxy": None, "open_timeout": PATIENCE_S}
     with client.connect(url, additional_headers=bearer(KEY), **options) as websocket:
         assert websocket.recv(PATIENCE_S) == "inside"
     with pytest.raises(InvalidStatus, match="401"):
         client.connect(url, **options)
 
 
-def test_an_admin_port_beyond_loopback_asks_a_browser_for_a_password(guarded):
+def test_an_admin_port_beyond_loopback_asks_a_browser_for_a_password(keyed):
     basic = {"Authorization": f"Basic {base64.b64encode(f'me:{KEY}'.encode()).decode()}"}
     for path in "/", "/status", "/metrics", "/_history":
-        reply = request(guarded.admin_port, "GET", path)
+        reply = request(keyed.admin_port, "GET", path)
         assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, 'Basic realm="hotdesk"')
-        reply = request(guarded.admin_port, "GET", path, None, basic)
+        reply = request(keyed.admin_port, "GET", path, None, basic)
         assert reply.status == 200 and KEY not in reply.text
-    assert request(guarded.admin_port, "GET", "/-/healthz").status == 200
+    assert request(keyed.admin_port, "GET", "/-/healthz").status == 200
 
 
 def test_on_loopback_the_admin_port_gives_only_its_metrics_and_health_with_no_key(project):
@@ -137,10 +137,10 @@ def test_on_loopback_the_admin_port_gives_only_its_metrics_and_health_with_no_ke
 
 
 @pytest.mark.plain
-def test_inference_client_sends_its_token(guarded):
+def test_inference_client_sends_its_token(keyed):
     from huggingface_hub import InferenceClient
 
-    url = f"http://127.0.0.1:{guarded.port}/model"
+    url = f"http://127.0.0.1:{keyed.port}/model"
     assert InferenceClient(url, token=KEY).text_classification("yes")[0].label == "yes"
     with pytest.raises(Exception, match="401"):
         InferenceClient(url, token="wrong").text_classification("yes")
@@ -161,14 +161,14 @@ def test_bentomls_client_sends_its_token_and_a_services_own_probe_needs_none(pro
     assert subprocess.check_output([sys.executable, "-c", code], env=env) == b"inside\n"
 
 
-def test_bench_finds_a_key_by_itself(guarded):
-    done = guarded.project.hotdesk("bench", "--path=/", "--step=0.1", "--max-clients=1", "--json")
+def test_bench_finds_a_key_by_itself(keyed):
+    done = keyed.project.hotdesk("bench", "--path=/", "--step=0.1", "--max-clients=1", "--json")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["knee"]["failures"] == 0
 
 
-def test_haproxy_checks_a_node_with_no_key_and_passes_on_its_clients(guarded):
-    with Proxy(guarded.project, [guarded], "site") as proxy:
+def test_haproxy_checks_a_node_with_no_key_and_passes_on_its_clients(keyed):
+    with Proxy(keyed.project, [keyed], "site") as proxy:
         proxy.wait_for_metric("server_check_code", 200, backend="app.main")
         assert [proxy.get("/", each).status for each in (bearer(KEY), {})] == [200, 401]
 

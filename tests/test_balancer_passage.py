@@ -52,7 +52,7 @@ def proxy(project, nodes):
 
 @pytest.mark.parametrize("name, prefix, backend", ODD_APPS)
 def test_names_and_prefixes_stay_text(proxy, name, prefix, backend):
-    # Only an agent that was sent the very name raises the limit, once requests prove short.
+    # The limit rises, once requests prove short, only if the agent got the exact name.
     prefix = prefix.rstrip("/")
     [before] = proxy.metric("backend_sessions_total", backend)
     for path in prefix or "/", f"{prefix}/scope":

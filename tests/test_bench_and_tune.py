@@ -1,4 +1,4 @@
-"""`hotdesk bench` and `hotdesk tune`, on an app that sleeps, so that its time is its own."""
+"""`hotdesk bench` and `hotdesk tune`, on an app that sleeps, so that its latency is known."""
 
 import json
 import re
@@ -43,7 +43,7 @@ def test_bench_finds_the_knee_and_what_limits_it(project):
     rows = [line.split() for line in done.stdout.splitlines()[1:5]]
     rates = {int(row[0]): float(row[1]) for row in rows}
     assert list(rates) == [1, 2, 4, 8] and rates[1] <= 10 and max(rates.values()) <= 20
-    # It is at 2, unless the machine is busy. The table's figures are rounded.
+    # The knee is at 2 clients, unless the machine is busy. The table's figures are rounded.
     knee = int(re.search(r" at (\d) clients?: [\d.]+ requests/s", done.stdout)[1])
     shares = {clients: rate / max(rates.values()) for clients, rate in rates.items()}
     assert shares[knee] > 0.88 and all(shares[each] < 0.92 for each in shares if each < knee)
@@ -106,17 +106,17 @@ def test_mistakes(project, arguments, complaint):
 
 @pytest.mark.plain
 @pytest.mark.parametrize(
-    ("gpu_s", "verdict"), [(0.2, "not worth having"), (0.02, "is worth having")]
+    ("gpu_s", "conclusion"), [(0.2, "not worth having"), (0.02, "is worth having")]
 )
-def test_tune_says_whether_the_gpu_is_worth_having(project, gpu_s, verdict):
+def test_tune_says_whether_the_gpu_is_worth_having(project, gpu_s, conclusion):
     project.write("main.py", APP)
     with SimulatedGpus([4096]) as gpus:
         flags = ["--path", f"/?cpu_s=0.1&gpu_s={gpu_s}", "--seconds", "30", "--cpus", "1"]
         done = project.hotdesk("tune", "main:app", *flags, env={**gpus.env, "GPUS": "1"})
     assert done.returncode == 0, done.stderr
-    assert verdict in done.stdout
+    assert conclusion in done.stdout
     lines = done.stdout.partition("hotdesk.yaml:\n\n")[2]
-    assert ("num_gpus: 0\n" in lines) == (verdict == "not worth having")
+    assert ("num_gpus: 0\n" in lines) == (conclusion == "not worth having")
     project.write("hotdesk.yaml", f"apps:\n  - target: main:app\n{lines}")
     checked = project.hotdesk("check", "hotdesk.yaml", "--no-gpu")
     assert (checked.returncode, "warning" in checked.stderr) == (0, False)

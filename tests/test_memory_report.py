@@ -123,7 +123,7 @@ def test_gpu_memory_is_each_replicas_on_all_its_gpus(project):
     assert held == [[500 + CONTEXT_MIB] * 2, [2 * (700 + CONTEXT_MIB)], [0]]
     assert mib(memory["total"], "gpu") == sum(map(sum, held))
     assert mib(memory["total"], "host") < 500
-    wait_for(lambda: not report(project)["other"]["pids"])  # A template may be learning.
+    wait_for(lambda: not report(project)["other"]["pids"])  # A template may be preloading.
     assert "and 800 MiB of GPU memory" in project.hotdesk("status", "--memory").stdout
 
 
@@ -148,7 +148,7 @@ def test_a_parked_replica_holds_no_gpu_memory(project):
 
 
 def ask_about(project, status, *flags):
-    """The command's result when a server's /status is this."""
+    """Runs the command against a stand-in server with this /status."""
     folder = project.scratch / "stand-in"
     folder.mkdir(mode=0o700, exist_ok=True)
     path = folder / next((project.scratch / "run").iterdir()).name

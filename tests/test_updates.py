@@ -65,7 +65,7 @@ def test_new_code_takes_over_with_no_failed_request_and_the_old_is_freed(project
     server = project.serve("model:app", "--replicas", "2")
     processes, descriptors = len(project.pids()), len(open_files(server.process.pid))
     with traffic(server) as answers:
-        for version in 2, 3:  # Of the same size, and perhaps within the second that a .pyc records.
+        for version in 2, 3:  # Same size, and perhaps the same second, so a .pyc looks fresh.
             write_app(project, version)
             assert deploy(project, "model:app") == {"default": "replaced"}
             assert server.get().json()["version"] == version
@@ -123,7 +123,7 @@ def test_an_update_that_fails_under_traffic_leaves_the_old_version_and_says_why(
     assert "the weights are corrupt" in app["message"]
     assert "The last update of default failed" in project.hotdesk("status").stdout
 
-    # Its later replicas are the old version too, whatever is on the disk.
+    # Replicas that start later run the old version too, whatever is on the disk.
     (pid,) = server.replica_pids()
     os.kill(pid, signal.SIGKILL)
     wait_for(lambda: server.replica_pids() not in ([], [pid]))
@@ -248,7 +248,7 @@ def test_a_target_is_read_and_run_in_the_commands_folder(project):
     assert "max_wiat" in said
     assert "is awake" in said
 
-    # It is first imported by a request, and by then the disk has moved on.
+    # The module is first imported by a request, after its file has changed.
     project.write("there/words.py", "WORD = 'two'")
     assert server.get("/x").text == f"one {there}"
     assert "replaced" in deploy_there()[0]
@@ -287,7 +287,7 @@ def test_new_weights_in_a_handlers_folder_are_new_code(project):
 
 @pytest.mark.plain
 def test_an_edit_that_keeps_the_files_size_and_date_is_not_hidden_by_its_bytecode(project):
-    """As when a release is unpacked from a reproducible archive."""
+    """This happens when a release is unpacked from a reproducible archive."""
 
     def unpack(word):
         os.utime(project.write("words.py", f"WORD = {word!r}"), (1e9, 1e9))
@@ -374,7 +374,7 @@ def test_stopping_an_app_does_not_wait_for_ever_on_a_version_that_was_replaced(p
     assert stuck.result().status == 503
 
 
-def test_orders_are_checked_and_no_port_takes_them(project):
+def test_update_requests_are_checked_and_no_port_takes_them(project):
     write_app(project, 1)
     server = project.serve("model:app")
     (path,) = (project.scratch / "run").glob("*.sock")
@@ -448,15 +448,15 @@ def test_a_replica_that_is_stopped_as_it_comes_up_claims_nothing(project):
     write_app(project, 1, constructor=AWAITS_FILE + "\n        Path('loaded').touch()")
     go = project.write("go", "")
     server = project.serve("model:app")
-    assert server.get().status == 200  # The second is now let have requests at once.
+    assert server.get().status == 200  # Later replicas may now claim as soon as they load.
     for name in "go", "loading", "loaded":
         (project.path / name).unlink()
     replies = [server.later("POST", "/?gate=end") for _ in range(2)]
     update = begin(project, "deploy", "model:app", "--replicas", "2")
     wait_for((project.path / "loading").exists)
 
-    keeper = process_status(server.replica_pids()[0], "PPid")
-    os.kill(keeper, signal.SIGSTOP)  # It is the keeper that kills.
+    supervisor = process_status(server.replica_pids()[0], "PPid")
+    os.kill(supervisor, signal.SIGSTOP)  # Only the supervisor signals replicas.
     try:
         update.kill()
         update.communicate(timeout=PATIENCE_S)
@@ -465,6 +465,6 @@ def test_a_replica_that_is_stopped_as_it_comes_up_claims_nothing(project):
         wait_for((project.path / "loaded").exists)
         assert all(server.deployment()["running"] == 1 for _ in range(100))
     finally:
-        os.kill(keeper, signal.SIGCONT)
+        os.kill(supervisor, signal.SIGCONT)
     project.write("end", "")
     assert [reply.result().status for reply in replies] == [200, 200]

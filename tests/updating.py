@@ -110,7 +110,7 @@ def wait_for_one_version(server):
 
 @contextlib.contextmanager
 def traffic(server, path="/", clients=3):
-    """POSTs, which are never repeated. Yields a list that gets each client's answers in the end.
+    """Sends POSTs, which are never retried, and yields a list of each client's answers.
 
     Any request that fails, fails the test."""
     answers, failures, is_over = [[] for _ in range(clients)], [], threading.Event()
@@ -137,7 +137,7 @@ def traffic(server, path="/", clients=3):
 
 
 def versions_seen(answers):
-    """In order, each once for as long as it lasted. Every client must have seen the same."""
+    """Returns the sequence of versions that answered. Every client must have seen the same."""
     (seen,) = {
         tuple(version for version, _ in itertools.groupby(each["version"] for each in mine))
         for mine in answers

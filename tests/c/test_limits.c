@@ -1,4 +1,4 @@
-/* Those of docs/limits.md that a running server would take long to reach. */
+/* The limits in docs/limits.md that a running server would take long to reach. */
 #include "admin/history.h"
 #include "base/alloc.h"
 #include "check.h"
@@ -114,7 +114,7 @@ static void the_oldest_event_goes(void **state)
     events_fini(&events);
 }
 
-/* Of a thousand frames that all differ, and are this large, how many of the newest are kept. */
+/* Adds a thousand different frames of this size, and returns how many are kept. */
 static size_t count_frames_kept(int frame_bytes)
 {
     uv_loop_t loop;

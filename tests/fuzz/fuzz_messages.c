@@ -1,5 +1,5 @@
-/* A JSON array of what replicas say of their metrics, batches and blocked loops. Whatever it is,
- * /metrics stays a page that Prometheus takes, and the books of its samples balance. */
+/* A JSON array of replicas' messages about metrics, batches and blocked loops. Whatever it is,
+ * /metrics stays a page that Prometheus takes, and its count of values stays right. */
 #include "base/alloc.h"
 #include "core/metering.h"
 #include "fuzz.h"
