@@ -120,7 +120,8 @@ static void take_bids(struct bids *bids)
 
     /* Callees that a draining replica awaits go first, since other bids may need that drain. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
-        if (tier_of(deployment) == BID_STARVED && plan_blocks_drain(deployment))
+        if (deployment->starved_since_ns != NEVER && tier_of(deployment) == BID_STARVED &&
+            plan_blocks_drain(deployment))
             bid_submit(bids, deployment, BID_STARVED, PASS_UNBLOCK_DRAIN);
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link) {
         heap[count] = bidder_for(deployment, count);
