@@ -58,8 +58,8 @@ bool cuda_name_device(int ordinal, char uuid[static ML_DEVICE_UUID_V2_BUFFER_SIZ
     struct cu_uuid raw;
     int device;
 
-    if (!api.cuDeviceGet || !api.cuDeviceGetUuid_v2 || api.cuDeviceGet(&device, ordinal) ||
-        api.cuDeviceGetUuid_v2(&raw, device))
+    if (!api.cuDeviceGet || !api.cuDeviceGetUuid_v2 || api.cuInit(0) ||
+        api.cuDeviceGet(&device, ordinal) || api.cuDeviceGetUuid_v2(&raw, device))
         return false;
 
     int length = snprintf(uuid, ML_DEVICE_UUID_V2_BUFFER_SIZE, "GPU");
@@ -83,7 +83,7 @@ char *cuda_make_context(void)
     return failure("make a context", api.cuDevicePrimaryCtxRetain(&context, 0));
 }
 
-static bool uses_cuda(pid_t pid)
+bool cuda_is_used_by(pid_t pid)
 {
     unsigned state;
     return api.cuCheckpointProcessGetState(pid, &state) == CU_SUCCESS;
@@ -91,7 +91,7 @@ static bool uses_cuda(pid_t pid)
 
 bool cuda_is_used_by_children(pid_t pid)
 {
-    return process_tree_any(pid, uses_cuda);
+    return process_tree_any(pid, cuda_is_used_by);
 }
 
 char *cuda_park(pid_t pid, enum cuda_lock_result *result)

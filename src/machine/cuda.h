@@ -16,7 +16,7 @@ char *cuda_load(void);
 /* Initialises the driver, which can take seconds. */
 char *cuda_start(void);
 
-/* Gets the UUID of CUDA's device `ordinal`, as NVML spells it. Returns false on any failure. */
+/* Starts CUDA, and gets the UUID of its device `ordinal` as NVML spells it. False on failure. */
 bool cuda_name_device(int ordinal, char uuid[static ML_DEVICE_UUID_V2_BUFFER_SIZE]);
 
 /* Whether the library has the calls for parking, which does not mean that they work. The functions
@@ -26,10 +26,13 @@ bool cuda_has_checkpoints(void);
 /* Makes a context on the first visible device, unless there is one already. */
 char *cuda_make_context(void);
 
+bool cuda_is_used_by(pid_t pid); /* Whether that process has started CUDA. */
+
 /* Whether any other process in the tree of `pid` uses CUDA. */
 bool cuda_is_used_by_children(pid_t pid);
 
-/* Why a park did not begin. In each such case the process is running and intact. */
+/* The result of a park's first step. Unless it is CUDA_LOCKED, the process is running and intact.
+ */
 enum cuda_lock_result {
     CUDA_LOCKED,
     CUDA_NO_CONTEXT, /* There is nothing to park, or to wake afterwards. This is no error. */

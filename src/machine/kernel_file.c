@@ -34,16 +34,6 @@ bool kernel_file_read(char *text, size_t size, const char *path_format, ...)
     return true;
 }
 
-static bool is_listed(const char *word, const char *comma_separated)
-{
-    char *list = alloc_format(",%s,", comma_separated), *item = alloc_format(",%s,", word);
-    bool found = strstr(list, item);
-
-    free(list);
-    free(item);
-    return found;
-}
-
 void kernel_file_each_cgroup(const char *root, const char *controller,
                              void (*visit)(const char *folder, void *context), void *context)
 {
@@ -53,15 +43,18 @@ void kernel_file_each_cgroup(const char *root, const char *controller,
     /* Each line is id:controllers:path, and version 2 names no controller. */
     for (char *path; (path = strsep(&rest, "\n"));) {
         strsep(&path, ":");
-        const char *controllers = strsep(&path, ":");
-        if (!path || (*controllers && !is_listed(controller, controllers)))
+        char *controllers = strsep(&path, ":"), *name;
+        bool is_version_1 = path && *controllers;
+        while ((name = strsep(&controllers, ",")) && strcmp(name, controller) != 0)
+            continue;
+        if (!path || (is_version_1 && !name))
             continue;
 
         /* A container may show the host's path and mount only its end, which going up finds. */
         for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
             *end = '\0';
             char *folder =
-                alloc_format("%s/sys/fs/cgroup/%s%s", root, *controllers ? controller : "", path);
+                alloc_format("%s/sys/fs/cgroup/%s%s", root, is_version_1 ? controller : "", path);
             visit(folder, context);
             free(folder);
         }

@@ -6,11 +6,12 @@
 #include "machine/process_tree.h"
 #include "machine/smaps.h"
 
-#include <dirent.h>
+#include <glob.h>
 #include <limits.h>
 #include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <time.h>
@@ -20,10 +21,10 @@
 enum { TEXT_BYTES = 8192, BLOCK_BYTES = 512 };
 
 /* What differs between the versions of cgroups. */
-static const struct dialect {
+static const struct cgroup_version {
     const char *limits[2], *usage;
     const char *reclaimable[3]; /* Keys of memory.stat that include the groups below. */
-} dialects[] = {
+} cgroup_versions[] = {
     /* Above memory.high a group is not killed, but it all but stops. */
     {{"memory.max", "memory.high"},
      "memory.current",
@@ -52,15 +53,14 @@ static uint64_t find_number(const char *text, const char *key, uint64_t fallback
     return fallback;
 }
 
-/* Reads a file that holds one number. Returns false if there is none, as for "max". */
-static bool read_number(const char *folder, const char *name, uint64_t *number)
+/* Returns the number that a file holds, or `fallback` if it is missing or holds "max". */
+static uint64_t read_number(const char *folder, const char *name, uint64_t fallback)
 {
     char text[32], *end;
 
-    if (!name || !kernel_file_read(text, sizeof text, "%s/%s", folder, name))
-        return false;
-    *number = strtoull(text, &end, 10);
-    return end != text;
+    kernel_file_read(text, sizeof text, "%s/%s", folder, name);
+    uint64_t number = strtoull(text, &end, 10);
+    return end == text ? fallback : number;
 }
 
 uint64_t memory_anonymous_bytes(pid_t pid)
@@ -74,13 +74,12 @@ uint64_t memory_anonymous_bytes(pid_t pid)
     return (pages[1] - units_min(pages[1], pages[2])) * (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
-struct memory_machine memory_read_machine(void)
+uint64_t memory_available_bytes(void)
 {
     char text[TEXT_BYTES];
 
     kernel_file_read(text, sizeof text, "/proc/meminfo");
-    return (struct memory_machine){KIB(find_number(text, "MemTotal:", 0)),
-                                   KIB(find_number(text, "MemAvailable:", 0))};
+    return KIB(find_number(text, "MemAvailable:", 0));
 }
 
 uint64_t memory_below_peak_bytes(pid_t pid)
@@ -106,14 +105,14 @@ static bool is_exiting(const char *status)
 struct measuring {
     struct memory_scan *scan;
     const char *root;
-    struct memory_use *use; /* The listed process whose tree is being walked. */
-    uint64_t kept_bytes;    /* The part of all their PSS that cannot be reclaimed. */
-    struct smaps smaps;     /* The processes that have no usable smaps_rollup. */
-    struct stat *files;     /* The unlinked files that have been counted. */
+    struct memory_use *use;       /* The listed process whose tree is being walked. */
+    uint64_t unreclaimable_bytes; /* A part of all the processes' PSS. */
+    struct smaps smaps;           /* The processes that have no usable smaps_rollup. */
+    struct stat *files;           /* The unlinked files that have been counted. */
     size_t file_count;
 };
 
-/* This check comes first, since readlink() touches no file system that could be slow. */
+/* Whether a descriptor's file is deleted. Unlike stat(), this cannot wait on a slow file system. */
 static bool is_deleted(const char *link)
 {
     char target[PATH_MAX];
@@ -142,26 +141,23 @@ static uint64_t count_file(struct measuring *measuring, const char *link)
  * shows unless they are mapped. Files under 1 MiB, and those counted before, are left out. */
 static uint64_t count_unlinked_files(struct measuring *measuring, const char *root, pid_t pid)
 {
-    char *path = alloc_format("%s/proc/%d/fd", root, pid);
-    DIR *descriptors = opendir(path);
+    char *pattern = alloc_format("%s/proc/%d/fd/*", root, pid);
+    glob_t links = {0};
     uint64_t bytes = 0;
 
-    for (const struct dirent *entry; descriptors && (entry = readdir(descriptors));) {
-        char *link = alloc_format("%s/%s", path, entry->d_name);
-        bytes += count_file(measuring, link);
-        free(link);
-    }
-    if (descriptors)
-        closedir(descriptors);
-    free(path);
+    glob(pattern, GLOB_NOSORT, NULL, &links);
+    for (size_t i = 0; i < links.gl_pathc; i++)
+        bytes += count_file(measuring, links.gl_pathv[i]);
+    globfree(&links);
+    free(pattern);
     return bytes;
 }
 
 /* Adds figures of `part.pid` to `use`, which is that process or its listed ancestor. */
 static void charge(struct measuring *measuring, struct memory_use *use, struct memory_use part,
-                   uint64_t kept_bytes)
+                   uint64_t unreclaimable_bytes)
 {
-    measuring->kept_bytes += kept_bytes;
+    measuring->unreclaimable_bytes += unreclaimable_bytes;
     use->pss_bytes += part.pss_bytes;
     if (part.pid == use->pid) {
         use->private_bytes += part.private_bytes;
@@ -170,7 +166,7 @@ static void charge(struct measuring *measuring, struct memory_use *use, struct m
         use->shmem_bytes += part.shmem_bytes;
     } else {
         /* What a child shares is mostly its parent's, which another copy would pay for again. */
-        use->private_bytes += kept_bytes;
+        use->private_bytes += unreclaimable_bytes;
         use->descendants_bytes += part.pss_bytes;
     }
 }
@@ -258,18 +254,6 @@ static void charge_smaps(struct measuring *measuring)
     }
 }
 
-/* Relies on the processes together holding at least the anonymous memory of the largest. */
-static uint64_t find_unlisted(const struct memory_scan *scan)
-{
-    uint64_t most_bytes = 0, listed_bytes = 0;
-
-    for (size_t i = 0; i < scan->count; i++) {
-        most_bytes = units_max(most_bytes, scan->uses[i].anonymous_bytes);
-        listed_bytes += scan->uses[i].pss_bytes;
-    }
-    return units_less(most_bytes, listed_bytes);
-}
-
 /* Fills in every use. Returns how much of their PSS cannot be reclaimed. */
 static uint64_t measure_all(struct memory_scan *scan, const char *root)
 {
@@ -286,37 +270,31 @@ static uint64_t measure_all(struct memory_scan *scan, const char *root)
     charge_smaps(&measuring);
     smaps_fini(&measuring.smaps);
     free(measuring.files);
-    return measuring.kept_bytes;
+    return measuring.unreclaimable_bytes;
 }
 
 /* ---- The budget ---- */
-
-static int64_t lesser(int64_t a, int64_t b)
-{
-    return a < b ? a : b;
-}
 
 static void lower_to_limit(const char *folder, void *context)
 {
     struct headroom *headroom = context;
 
-    for (const struct dialect *dialect = dialects; dialect < dialects + COUNT_OF(dialects);
-         dialect++) {
-        uint64_t limit = UINT64_MAX, used = 0, number;
+    for (const struct cgroup_version *version = cgroup_versions;
+         version < cgroup_versions + COUNT_OF(cgroup_versions); version++) {
+        uint64_t limit = UINT64_MAX;
         char stat[TEXT_BYTES];
 
-        for (size_t i = 0; i < COUNT_OF(dialect->limits); i++)
-            if (read_number(folder, dialect->limits[i], &number))
-                limit = units_min(limit, number);
+        for (size_t i = 0; i < COUNT_OF(version->limits) && version->limits[i]; i++)
+            limit = units_min(limit, read_number(folder, version->limits[i], limit));
         if (limit >= UNBOUNDED) /* Version 1 spells "none" as nearly INT64_MAX. */
             continue;
 
-        read_number(folder, dialect->usage, &used);
+        uint64_t used = read_number(folder, version->usage, 0);
         kernel_file_read(stat, sizeof stat, "%s/memory.stat", folder);
-        for (size_t i = 0; i < COUNT_OF(dialect->reclaimable) && dialect->reclaimable[i]; i++)
-            used = units_less(used, find_number(stat, dialect->reclaimable[i], 0));
-        headroom->limit_bytes = lesser(headroom->limit_bytes, (int64_t)limit);
-        headroom->cgroup_bytes = lesser(headroom->cgroup_bytes, (int64_t)limit - (int64_t)used);
+        for (size_t i = 0; i < COUNT_OF(version->reclaimable) && version->reclaimable[i]; i++)
+            used = units_less(used, find_number(stat, version->reclaimable[i], 0));
+        headroom->limit_bytes = MIN(headroom->limit_bytes, (int64_t)limit);
+        headroom->cgroup_bytes = MIN(headroom->cgroup_bytes, (int64_t)limit - (int64_t)used);
     }
 }
 
@@ -331,11 +309,11 @@ static struct headroom read_headroom(const char *root)
     return headroom;
 }
 
-/* `ours_bytes` leaves out pages of files, which are counted as reclaimable already. */
+/* Returns the budget. `ours_bytes` leaves out pages of files, which the headroom includes. */
 static uint64_t find_budget(struct headroom headroom, uint64_t ours_bytes)
 {
-    int64_t free_bytes = lesser(headroom.machine_bytes, headroom.cgroup_bytes);
-    int64_t bytes = lesser(free_bytes + (int64_t)ours_bytes, headroom.limit_bytes);
+    int64_t free_bytes = MIN(headroom.machine_bytes, headroom.cgroup_bytes);
+    int64_t bytes = MIN(free_bytes + (int64_t)ours_bytes, headroom.limit_bytes);
 
     return bytes < 0 ? 0 : (uint64_t)bytes;
 }
@@ -350,7 +328,7 @@ static uint64_t thread_cpu_ns(void)
 
 void memory_scan_run(struct memory_scan *scan, const char *root)
 {
-    uint64_t began_ns = thread_cpu_ns(), pss_bytes = 0;
+    uint64_t began_ns = thread_cpu_ns(), pss_bytes = 0, largest_bytes = 0;
     unsigned shortages = kernel_file_shortages();
     struct headroom before = read_headroom(root);
 
@@ -358,10 +336,13 @@ void memory_scan_run(struct memory_scan *scan, const char *root)
     uint64_t ours_bytes = measure_all(scan, root);
     struct headroom after = read_headroom(root);
 
-    for (size_t i = 0; i < scan->count; i++)
+    for (size_t i = 0; i < scan->count; i++) {
         pss_bytes += scan->uses[i].pss_bytes;
+        largest_bytes = units_max(largest_bytes, scan->uses[i].anonymous_bytes);
+    }
     scan->droppable_bytes = units_less(pss_bytes, ours_bytes);
-    scan->unlisted_bytes = find_unlisted(scan);
+    /* Together the processes hold at least the anonymous memory of the largest. */
+    scan->unlisted_bytes = units_less(largest_bytes, pss_bytes);
     ours_bytes += scan->unlisted_bytes + scan->spilled_bytes;
 
     uint64_t first_bytes = find_budget(before, ours_bytes);

@@ -23,18 +23,14 @@ struct memory_use {
     uint64_t descendants_bytes; /* The descendants' part of `pss_bytes`. */
 };
 
-/* Returns resident anonymous memory, in microseconds. Under gVisor it includes pages of files. */
+/* Returns resident anonymous memory, which under gVisor includes pages of files. It is quick. */
 uint64_t memory_anonymous_bytes(pid_t pid);
 
 /* Returns how far a process's resident size is below its peak. */
 uint64_t memory_below_peak_bytes(pid_t pid);
 
-/* Both figures are 0 if the kernel does not give them. */
-struct memory_machine {
-    uint64_t total_bytes, available_bytes;
-};
-
-struct memory_machine memory_read_machine(void);
+/* Returns the machine's MemAvailable, or 0 if the kernel does not give it. */
+uint64_t memory_available_bytes(void);
 
 struct memory_scan {
     /* The caller sets these, and each use's `pid` and `source`. */

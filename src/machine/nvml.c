@@ -2,15 +2,16 @@
 
 #include "base/alloc.h"
 #include "machine/memory.h"
+#include "machine/process_tree.h"
 
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+#include <uv.h>
 
 enum { SAMPLE_TRIES = 3 };
 
@@ -69,8 +70,7 @@ static unsigned read_memory(const struct nvml_device *device, struct ml_memory *
     if (!device->is_unified)
         return api.nvmlDeviceGetMemoryInfo(device->handle, memory);
 
-    struct memory_machine machine = memory_read_machine();
-    *memory = (struct ml_memory){.total = machine.total_bytes, .free = machine.available_bytes};
+    *memory = (struct ml_memory){.total = uv_get_total_memory(), .free = memory_available_bytes()};
     return ML_SUCCESS;
 }
 
@@ -155,11 +155,10 @@ static pid_t group_of(const struct nvml_device *device, pid_t pid)
         if (device->processes[i].pid == pid)
             return device->processes[i].group;
 
-    /* Threads take numbers from the same range, and getpgid() and /proc answer for them too. */
     pid_t group = getpgid(pid);
-    if (group < 0 || (syscall(SYS_tgkill, pid, pid, 0) && errno == ESRCH) || !may_use_cuda(pid))
+    if (group < 0 || !process_exists(pid) || !may_use_cuda(pid))
         return 0;
-    return group ? group : pid; /* Its leader may be outside our namespace. */
+    return group ? group : pid; /* The group is 0 if its leader is outside our namespace. */
 }
 
 static unsigned list_processes(struct ml_device *handle, struct ml_process *list, unsigned *count)

@@ -26,17 +26,17 @@ struct nvml_device {
     uint64_t bus_address; /* 0 if the driver does not say. */
     char uuid[ML_DEVICE_UUID_V2_BUFFER_SIZE], name[ML_DEVICE_NAME_V2_BUFFER_SIZE];
     uint64_t total_bytes;
-    bool is_exclusive;
-    bool is_unified;  /* Its memory is the host's, and so are its figures. */
-    const char *unusable_reason; /* Why no replica can be put on it, such as "is in MIG mode"; or NULL. */
+    bool is_exclusive;           /* Its compute mode allows only one process. */
+    bool is_unified;             /* Its memory is the host's, and so are its figures. */
+    const char *unusable_reason; /* Such as "is in MIG mode"; NULL if replicas can run on it. */
 
     /* As of nvml_sample(). */
     bool is_lost; /* The sample failed because the GPU has fallen off its bus. */
     uint64_t free_bytes;
     struct nvml_process *processes;
-    unsigned process_count; /* 0 also where the driver keeps no list. */
-    int busy_percent;       /* Utilization over about the last second; negative if unknown. */
-    bool has_process_utilization;       /* Each process's `busy_percent` can be trusted. */
+    unsigned process_count;       /* 0 also where the driver keeps no list. */
+    int busy_percent;             /* Utilization over about the last second; negative if unknown. */
+    bool has_process_utilization; /* Each process's `busy_percent` can be trusted. */
 };
 
 /* The devices that this process may open, in NVML's order. It lasts as long as the process. */

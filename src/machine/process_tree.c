@@ -5,9 +5,11 @@
 #include "machine/kernel_file.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -18,12 +20,12 @@ enum { STAT_PPID = 4, STAT_CUTIME = 16, STAT_CSTIME = 17, STAT_STARTTIME = 22 };
 
 /* ---- A single process ---- */
 
-struct process_stat process_read_stat(pid_t pid)
+static struct process_stat read_stat(const char *root, pid_t pid, pid_t thread)
 {
     char text[512];
     uint64_t fields[STAT_STARTTIME + 1];
 
-    kernel_file_read(text, sizeof text, "/proc/%d/stat", pid);
+    kernel_file_read(text, sizeof text, "%s/proc/%d/task/%d/stat", root, pid, thread);
     char *rest = strrchr(text, ')'); /* "pid (name) state ...", where the name may hold anything. */
     if (!rest || strlen(rest) < sizeof ") S ")
         return (struct process_stat){0};
@@ -33,6 +35,16 @@ struct process_stat process_read_stat(pid_t pid)
         fields[i] = strtoull(rest, &rest, 10);
     return (struct process_stat){state, (pid_t)fields[STAT_PPID],
                                  fields[STAT_CUTIME] + fields[STAT_CSTIME], fields[STAT_STARTTIME]};
+}
+
+struct process_stat process_read_stat(pid_t pid)
+{
+    return read_stat("", pid, pid);
+}
+
+bool process_exists(pid_t pid)
+{
+    return !syscall(SYS_tgkill, pid, pid, 0) || errno != ESRCH;
 }
 
 uint64_t process_cpu_ns(pid_t pid)
@@ -76,19 +88,26 @@ static struct pids list_folder(char *folder)
 static void add_children(struct pids *pids, const char *root, pid_t parent)
 {
     /* On a kernel built without the `children` files, every process must be asked its parent. */
-    bool must_scan = !*root && access("/proc/thread-self/children", F_OK) != 0;
-    struct pids found = list_folder(must_scan ? alloc_string("/proc")
+    char *probe = alloc_format("%s/proc/thread-self/children", root);
+    bool must_scan = access(probe, F_OK) != 0;
+    struct pids found = list_folder(must_scan ? alloc_format("%s/proc", root)
                                               : alloc_format("%s/proc/%d/task", root, parent));
 
     for (size_t i = 0; i < found.count; i++) {
         char text[8192], *rest = text;
-        if (must_scan && process_read_stat(found.items[i]).parent == parent)
-            add_pid(pids, found.items[i]);
-        if (!must_scan && kernel_file_read(text, sizeof text, "%s/proc/%d/task/%d/children", root,
-                                           parent, found.items[i]))
-            for (pid_t pid; (pid = (pid_t)strtol(rest, &rest, 10)) > 0 && *rest == ' ';)
-                add_pid(pids, pid); /* A number with no space after it was cut short. */
+        pid_t pid = found.items[i];
+        if (must_scan) {
+            if (read_stat(root, pid, pid).parent == parent)
+                add_pid(pids, pid);
+            continue;
+        }
+        kernel_file_read(text, sizeof text, "%s/proc/%d/task/%d/children", root, parent, pid);
+        /* A number with no space after it was cut short. gVisor lists each child's threads too. */
+        while ((pid = (pid_t)strtol(rest, &rest, 10)) > 0 && *rest == ' ')
+            if (process_exists(pid))
+                add_pid(pids, pid);
     }
+    free(probe);
     free(found.items);
 }
 
@@ -134,7 +153,7 @@ bool process_tree_any(pid_t head, bool (*test)(pid_t pid))
 
 void process_tree_kill(pid_t head)
 {
-    struct pids tree = list_tree(head, false); /* First, since each death cuts links to children. */
+    struct pids tree = list_tree(head, false); /* Listed first: a death orphans the children. */
 
     for (size_t i = 0; i < tree.count; i++) {
         kill(-tree.items[i], SIGKILL); /* There is such a group only if this process made it. */
@@ -150,12 +169,8 @@ static bool has_runnable_thread(pid_t pid)
     struct pids threads = list_folder(alloc_format("/proc/%d/task", pid));
     bool is_runnable = false;
 
-    for (size_t i = 0; i < threads.count && !is_runnable; i++) {
-        char text[128];
-        kernel_file_read(text, sizeof text, "/proc/%d/task/%d/stat", pid, threads.items[i]);
-        const char *name_end = strrchr(text, ')');
-        is_runnable = name_end && !strncmp(name_end, ") R", strlen(") R"));
-    }
+    for (size_t i = 0; i < threads.count && !is_runnable; i++)
+        is_runnable = read_stat("", pid, threads.items[i]).state == 'R';
     free(threads.items);
     return is_runnable;
 }

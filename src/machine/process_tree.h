@@ -43,6 +43,7 @@ struct process_stat {
 
 struct process_stat process_read_stat(pid_t pid);
 uint64_t process_cpu_ns(pid_t pid); /* 0 if it has gone. */
+bool process_exists(pid_t pid);     /* False for a thread, though /proc answers for those too. */
 
 /* Whether it is stopped by a signal, as opposed to a debugger. */
 static inline bool process_is_stopped(pid_t pid)

@@ -5,6 +5,7 @@
 #include "machine/process_tree.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -31,15 +32,6 @@ static bool starts_with(const char *text, const char *prefix)
     return !strncmp(text, prefix, strlen(prefix));
 }
 
-static bool is_shared_object(const char *name)
-{
-    /* A version may follow, or " (deleted)". */
-    for (; (name = strstr(name, ".so")); name++)
-        if (name[3] == '\0' || name[3] == '.' || name[3] == ' ')
-            return true;
-    return false;
-}
-
 static enum smaps_kind classify(const char *path, const char *program)
 {
     /* Shared or pinned memory has a file's name, although there is no such file. */
@@ -47,25 +39,22 @@ static enum smaps_kind classify(const char *path, const char *program)
     if (*path != '/' || starts_with(path, "/memfd:") || starts_with(path, "/SYSV") ||
         (starts_with(path, "/dev/") && !starts_with(path, "/dev/shm/")))
         return SMAPS_HEAP;
-    if (!strcmp(path, program) || is_shared_object(strrchr(path, '/')) ||
+    /* A version may follow ".so", or " (deleted)". */
+    if (!strcmp(path, program) || !fnmatch("*.so?([. ]*)", strrchr(path, '/'), FNM_EXTMATCH) ||
         strstr(path, "/lib/locale/") || strstr(path, "/gconv/"))
         return SMAPS_LIBRARIES;
     return SMAPS_WEIGHTS;
-}
-
-static char *skip_word(char *text)
-{
-    text += strcspn(text, " ");
-    return text + strspn(text, " ");
 }
 
 /* `line` is "addresses permissions offset major:minor inode name". */
 static struct mapping read_heading(char *line, const char *program)
 {
     struct mapping mapping = {0};
-    char *rest = skip_word(skip_word(line));
+    char *rest;
+    int skipped = 0;
 
-    mapping.span.offset = strtoull(rest, &rest, 16);
+    sscanf(line, "%*s %*s %n", &skipped);
+    mapping.span.offset = strtoull(line + skipped, &rest, 16);
     mapping.span.device = strtoull(rest, &rest, 16) << 32;
     mapping.span.device |= strtoull(rest + (*rest == ':'), &rest, 16);
     mapping.span.inode = strtoull(rest, &rest, 10);
@@ -92,13 +81,8 @@ static void add_mapping(struct smaps *smaps, struct smaps_process *process, stru
     process->anonymous_bytes += mapping.anonymous_bytes;
 
     smaps->has_true_pss |= mapping.pss_bytes != mapping.rss_bytes;
-    if (smaps->has_true_pss || !mapping.span.inode || !mapping.span.bytes)
-        return;
-    if (smaps->span_count == smaps->span_capacity) {
-        smaps->span_capacity = 2 * smaps->span_capacity + 64;
-        smaps->spans = alloc_resize(smaps->spans, smaps->span_capacity * sizeof mapping.span);
-    }
-    smaps->spans[smaps->span_count++] = mapping.span;
+    if (!smaps->has_true_pss && mapping.span.inode && mapping.span.bytes)
+        buffer_add(&smaps->spans, BYTES_OF(mapping.span));
 }
 
 static int read_mappings(struct smaps *smaps, struct smaps_process *process, const char *path,
@@ -176,7 +160,7 @@ struct smaps_process *smaps_find(const struct smaps *smaps, pid_t pid)
 void smaps_fini(struct smaps *smaps)
 {
     free(smaps->processes);
-    free(smaps->spans);
+    buffer_fini(&smaps->spans);
     free(smaps->first_program);
 }
 
@@ -209,7 +193,8 @@ void smaps_count_shared_once(struct smaps *smaps)
 {
     if (smaps->has_true_pss || !smaps->count)
         return;
-    double factor = find_file_factor(smaps->spans, smaps->span_count);
+    double factor = find_file_factor((struct smaps_span *)smaps->spans.memory,
+                                     buffer_size(&smaps->spans) / sizeof(struct smaps_span));
     /* A source may be a fork too, so its figures are read from the uncorrected set. */
     struct smaps_process *corrected = alloc_zeroed(smaps->count, sizeof *corrected);
 

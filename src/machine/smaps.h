@@ -4,8 +4,8 @@
  * server's loop. The figures are not of one instant. Zeroed means "no processes". */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/buffer.h"
+
 #include <sys/types.h>
 
 enum smaps_kind {
@@ -33,8 +33,7 @@ struct smaps {
     bool has_true_pss; /* Some process's PSS differs from its RSS, as none does under gVisor. */
 
     /* Private. */
-    struct smaps_span *spans;
-    size_t span_count, span_capacity;
+    struct buffer spans; /* An array of struct smaps_span. */
     char *first_program;
 };
 

@@ -48,7 +48,6 @@ static pid_t ask(unsigned number, struct answers *answers)
     setenv("CUDA_VISIBLE_DEVICES", mask, 1);
     setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID", 1);
     free(mask);
-    free(cuda_start()); /* If CUDA cannot start, the next call fails too. */
     _exit(cuda_name_device(0, answers->uuids[number]) ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
@@ -64,9 +63,9 @@ static bool find_number(struct nvml_device *device, const struct answers *answer
 }
 
 /* Sets each device's `number`, which selects it in CUDA_VISIBLE_DEVICES under PCI_BUS_ID order, and
- * gives a flaw to any that no number selects. On most machines the number is NVML's index. Where it
- * may not be, because a device is refused, lost or flawed, or NVML's order is not the bus's, CUDA
- * is asked, which takes as long as cuInit. */
+ * marks as unusable any that no number selects. On most machines the number is NVML's index. Where
+ * it may not be, because a device is refused, lost or unusable, or NVML's order is not the bus's,
+ * CUDA is asked, which takes as long as cuInit. */
 static void assign_numbers(struct nvml *nvml)
 {
     unsigned count = (unsigned)units_min(nvml->count + nvml->refused_count, NVML_DEVICES_MAX);
@@ -121,7 +120,7 @@ static bool orders_agree(const struct nvml *nvml, const char *order)
     return true;
 }
 
-/* A flawed device that CUDA skips may have the same number as the next device, which then wins. */
+/* An unusable device that CUDA skips may share its number with the next, which is then chosen. */
 static struct nvml_device *find_by_number(struct nvml *nvml, unsigned long number)
 {
     struct nvml_device *found = NULL;
@@ -132,8 +131,7 @@ static struct nvml_device *find_by_number(struct nvml *nvml, unsigned long numbe
     return found;
 }
 
-/* Returns the device that an entry names. CUDA numbers visible devices by `position` in the mask.
- */
+/* Returns the device that an entry names. CUDA numbers devices by their `position` in the mask. */
 static struct nvml_device *find(struct nvml *nvml, const char *entry, unsigned position,
                                 const char *order)
 {
@@ -142,11 +140,8 @@ static struct nvml_device *find(struct nvml *nvml, const char *entry, unsigned p
     if (!isdigit((unsigned char)*entry))
         return find_by_uuid(nvml, entry);
     struct nvml_device *device = find_by_number(nvml, strtoul(entry, NULL, 10));
-    if (device && !orders_agree(nvml, order)) {
-        free(cuda_start()); /* If CUDA cannot start, the next call fails too. */
-        if (cuda_name_device((int)position, uuid))
-            return find_by_uuid(nvml, uuid);
-    }
+    if (device && !orders_agree(nvml, order) && cuda_name_device((int)position, uuid))
+        return find_by_uuid(nvml, uuid);
     return device;
 }
 
@@ -192,7 +187,7 @@ char *visible_choose(struct visible *visible, struct nvml *nvml, const char *mas
     struct visible named = {0};
 
     assign_numbers(nvml);
-    char *absence = mask ? read_mask(&named, nvml, mask, order) : NULL;
+    char *no_gpu_reason = mask ? read_mask(&named, nvml, mask, order) : NULL;
 
     for (unsigned i = 0; !mask && i < nvml->count; i++)
         named.devices[named.count++] = &nvml->devices[i];
@@ -204,8 +199,9 @@ char *visible_choose(struct visible *visible, struct nvml *nvml, const char *mas
         else if (!visible->unusable)
             visible->unusable = named.devices[i];
     if (visible->unusable && !visible->count)
-        return alloc_format("GPU %u %s", visible->unusable->index, visible->unusable->unusable_reason);
-    return absence;
+        return alloc_format("GPU %u %s", visible->unusable->index,
+                            visible->unusable->unusable_reason);
+    return no_gpu_reason;
 }
 
 bool visible_may_have_others(void)

@@ -7,9 +7,9 @@
 #include "machine/nvml.h"
 
 struct visible {
-    struct nvml_device *devices[NVML_DEVICES_MAX]; /* In the order named, and without flaws. */
+    struct nvml_device *devices[NVML_DEVICES_MAX]; /* The usable ones, in the order named. */
     unsigned count;
-    const struct nvml_device *unusable; /* The first named device that has a flaw, or NULL. */
+    const struct nvml_device *unusable; /* The first unusable one that was named, or NULL. */
 };
 
 /* Numbers the devices, and fills in `visible`. `mask` and `order` are CUDA_VISIBLE_DEVICES and

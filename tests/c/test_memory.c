@@ -6,6 +6,8 @@
 
 #include <fcntl.h>
 #include <ftw.h>
+#include <glob.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -113,14 +115,17 @@ static void a_process_is_exiting_from_when_it_shows_no_memory_until_it_is_a_zomb
                   {"State:\tZ (zombie)\nThreads:\t2", true},
                   {"State:\tZ (zombie)\nThreads:\t1", false}};
     struct memory_scan scan = {.uses = &(struct memory_use){.pid = PID}, .count = 1};
+    char *status = alloc_format("proc/%d/status", getpid()); /* A child's pid must be a real one. */
 
     (void)state;
-    put("proc/7/task/7/children", "8 ");
+    put("proc/thread-self/children", "\n");
+    put("proc/7/task/7/children", "%d ", getpid());
     for (size_t i = 0; i < COUNT_OF(stages); i++) {
-        put("proc/8/status", "Name:\tpython\n%s\n", stages[i].status);
+        put(status, "Name:\tpython\n%s\n", stages[i].status);
         memory_scan_run(&scan, root);
         assert_int_equal(scan.saw_exit, stages[i].is_exiting);
     }
+    free(status);
 }
 
 static void the_cores_files_are_ours_and_not_another_programs(void **state)
@@ -221,6 +226,62 @@ static void under_gvisor_what_is_shared_counts_once(void **state)
     assert_int_equal(scan.least_budget_bytes, MIB(8000 + 770));
 }
 
+static void *wait_for_input(void *fd)
+{
+    return read(*(int *)fd, &(char){0}, 1) ? fd : NULL;
+}
+
+/* Returns the id of a thread of ours other than the first. */
+static pid_t find_second_thread(void)
+{
+    pid_t found = 0;
+    glob_t threads;
+
+    assert_int_equal(glob("/proc/self/task/*", 0, NULL, &threads), 0);
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        pid_t thread = (pid_t)strtol(strrchr(threads.gl_pathv[i], '/') + 1, NULL, 10);
+        found = thread == getpid() ? found : thread;
+    }
+    globfree(&threads);
+    return found;
+}
+
+/* This process plays the child, since the kernel is asked which ids are threads. */
+static void under_gvisor_the_threads_of_a_child_are_not_counted_as_children(void **state)
+{
+    struct memory_use use = {PID};
+    pthread_t thread;
+    int ends[2];
+
+    (void)state;
+    assert_int_equal(pipe(ends), 0);
+    assert_int_equal(pthread_create(&thread, NULL, wait_for_input, ends), 0);
+    pid_t thread_id = find_second_thread();
+    put("proc/thread-self/children", "\n");
+    put("proc/7/task/7/children", "%d %d ", getpid(), thread_id);
+    put_gvisor_process(getpid(), 2, 300);
+    put_gvisor_process(thread_id, 2, 300);
+    memory_scan_run(&(struct memory_scan){.uses = &use, .count = 1}, root);
+    close(ends[1]);
+    pthread_join(thread, NULL);
+    close(ends[0]);
+    assert_int_equal(use.descendants_bytes, MIB(500));
+}
+
+static void with_no_children_files_descendants_are_found_by_their_parents(void **state)
+{
+    struct memory_use use = {PID};
+
+    (void)state;
+    put("proc/20/task/20/stat", "20 (a) S 7) S 21 20 20 0");
+    put("proc/21/task/21/stat", "21 (python) S 7 21 21 0");
+    put("proc/22/task/22/stat", "22 (python) S 1 22 22 0");
+    for (pid_t pid = 20; pid <= 22; pid++)
+        put_gvisor_process(pid, 2, 100);
+    memory_scan_run(&(struct memory_scan){.uses = &use, .count = 1}, root);
+    assert_int_equal(use.descendants_bytes, MIB(2 * 300));
+}
+
 static void with_no_limit_the_budget_is_what_is_available_and_what_we_have(void **state)
 {
     (void)state;
@@ -290,7 +351,7 @@ static void forget_uses(struct memory_scan *scan)
     scan->count = 0;
 }
 
-static void this_machine_is_scaned_off_the_loop(void **state)
+static void this_machine_is_scanned_off_the_loop(void **state)
 {
     struct memory_use use = {.pid = getpid()};
     struct memory_scan scan = {.uses = &use, .count = 1, .done = forget_uses};
@@ -325,11 +386,13 @@ int main(void)
         MADE_UP(a_file_in_memory_with_no_name_counts_once),
         MADE_UP(with_no_rollup_its_mappings_are_summed),
         MADE_UP(under_gvisor_what_is_shared_counts_once),
+        MADE_UP(under_gvisor_the_threads_of_a_child_are_not_counted_as_children),
+        MADE_UP(with_no_children_files_descendants_are_found_by_their_parents),
         MADE_UP(with_no_limit_the_budget_is_what_is_available_and_what_we_have),
         MADE_UP(a_cgroup_is_the_bound_only_if_it_allows_less_than_the_machine),
         MADE_UP(version_2_gives_the_limit_less_what_others_cannot_give_back),
         MADE_UP(version_1_is_found_in_a_container_that_shows_the_hosts_path),
-        cmocka_unit_test(this_machine_is_scaned_off_the_loop),
+        cmocka_unit_test(this_machine_is_scanned_off_the_loop),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
