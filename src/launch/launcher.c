@@ -36,7 +36,6 @@ static struct template *make(struct launcher *launcher, enum template_level leve
                              uint32_t threads, unsigned seat_gpus)
 {
     struct template *template = alloc_zeroed(1, sizeof *template);
-    bool may_fork = !settings_bool(launcher->settings->flags, "no_fork");
 
     *template = (struct template){
         .launcher = launcher,
@@ -45,7 +44,7 @@ static struct template *make(struct launcher *launcher, enum template_level leve
         .folder = app->folder ? alloc_string(app->folder) : NULL,
         .version = app->version,
         .spec = *spec,
-        .env = environment_of_template(launcher->gpus, spec, threads),
+        .env = spawn_template_env(launcher->gpus, spec, threads),
         .gpu_count = seat_gpus || spec->gpus == 0 ? seat_gpus : launcher->gpus->count,
         .excluded = json_array(),
         .hang_timeout_ns = units_ns(settings_number(launcher->settings->flags, "hang_timeout_s")),
@@ -54,7 +53,7 @@ static struct template *make(struct launcher *launcher, enum template_level leve
     };
     json_incref(spec->json);
     if ((level == TEMPLATE_DEPLOYMENT && !spec->command) ||
-        (level == TEMPLATE_APP && app->shares_module && may_fork)) {
+        (level == TEMPLATE_APP && app->shares_module && launcher->may_fork)) {
         struct template *parent = find_parent(template, level - 1);
         template->parent =
             parent ? parent : make(launcher, level - 1, app, spec, threads, seat_gpus);
@@ -77,7 +76,6 @@ static void destroy(struct template *template)
     free(template->app_name);
     free(template->folder);
     free(template->blocker);
-    free(template->error);
     free(template);
 }
 
@@ -85,6 +83,7 @@ void launcher_init(struct launcher *launcher, struct processes *processes, const
                    const struct settings *settings)
 {
     *launcher = (struct launcher){.processes = processes, .gpus = gpus, .settings = settings};
+    launcher->may_fork = !settings_bool(settings->flags, "no_fork");
     list_init(&launcher->templates);
     list_init(&launcher->queue);
 }
@@ -142,7 +141,7 @@ struct template_info launcher_inspect(const struct template *template)
                                  .weights_blocker = template->blocker,
                                  .standby = holder->standby,
                                  .standby_gpus = template_standby_gpus(holder),
-                                 .sizes_thread_pools = environment_sizes_pools(&template->spec)};
+                                 .sizes_thread_pools = spawn_sizes_pools(&template->spec)};
 
     for (size_t count = 0; template; template = template->parent)
         if (template->process)
@@ -163,7 +162,7 @@ void launcher_cancel(struct launch *launch)
         list_remove(&launch->link);
 }
 
-/* A deployment that always has exactly one replica has no use for preloading. */
+/* Whether the next replica should report its imports. A lone, fixed replica would gain nothing. */
 static bool wants_recorder(const struct template *template)
 {
     const struct scaling *scaling = &template->deployment->scaling;
@@ -174,8 +173,7 @@ static bool wants_recorder(const struct template *template)
 
 void launcher_add_serve_fields(const struct template *template, uint64_t gpu_mask, json_t *message)
 {
-    json_object_set_new(message, "device_env",
-                        environment_of_gpus(template->launcher->gpus, gpu_mask));
+    json_object_set_new(message, "device_env", spawn_gpu_env(template->launcher->gpus, gpu_mask));
     json_object_set_new(message, "record_imports", json_boolean(wants_recorder(template)));
 }
 
@@ -248,13 +246,6 @@ bool launcher_is_import(const struct launcher *launcher, const struct process *p
 }
 
 /* ---- For loading a target ---- */
-
-struct process *launcher_start_reader(struct launcher *launcher, const struct settings *settings)
-{
-    json_t *env = json_pack("{ss*}", ENVIRONMENT_VISIBLE_GPUS,
-                            settings_bool(settings->flags, "no_gpu") ? "" : NULL);
-    return templates_start_python(launcher, "reader", settings->folder, env);
-}
 
 void launcher_describe(struct launcher *launcher, const struct spec_app *app, uint32_t threads,
                        uint64_t gpu_mask, launch_described *on_described, void *context)

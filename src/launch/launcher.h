@@ -7,8 +7,8 @@
  * cancelled. However it was made, the process has its socket to the core at WIRE_FD, is a child of
  * the supervisor, and is waiting for a "serve" message.
  *
- * A **standby** is a process that has imported too much to be forked, such as the one that
- * described its app. It is given to the next request, so that its import is not wasted.
+ * A **standby** is a process that can serve but not fork, such as the one that imported an app to
+ * describe it. It is given to the next request, so that its import is not wasted.
  *
  * Functions that take the launcher are linear in the number of templates or requests. */
 #pragma once
@@ -22,6 +22,7 @@ struct launcher {
     struct processes *processes;
     const struct gpus *gpus;
     const struct settings *settings;
+    bool may_fork; /* --no-fork was not given. */
     struct list templates, queue;
     uint64_t last_version; /* The last number given out as a spec_app's `version`. */
 };

@@ -7,13 +7,6 @@
 
 #include <stdlib.h>
 
-/* With the working folder on the path, a user's queue.py could shadow the standard library's. */
-#define PYTHON_MAIN                                                                                \
-    "import sys; sys.path[:] = filter(None, sys.path); "                                           \
-    "from hotdesk._worker_main import main; main()"
-
-#define LOG_FORMAT_VARIABLE "_HOTDESK_LOG_FORMAT" /* For python/hotdesk/base/output.py. */
-
 /* The first replica has already made the same imports, so only a hang takes this long. */
 #define PRELOAD_TIMEOUT_NS SECONDS(120)
 
@@ -64,7 +57,7 @@ void template_drop_standby(struct template *template)
     template->standby = NULL;
 }
 
-/* What was preloaded goes with the process, so recording starts afresh. */
+/* Forgets the template's process. Its preloads are lost with it, so recording starts afresh. */
 static void forget_process(struct template *template)
 {
     struct preloads *preloads = &template->preloads;
@@ -97,31 +90,16 @@ void template_kill_candidate(struct template *template)
 
 /* ---- The template's process and its standby ---- */
 
-static void record_failure(void *owner, const char *op, json_t *message)
-{
-    struct template *template = owner;
-    const char *error = json_string_value(json_object_get(message, "error"));
-
-    if (!strcmp(op, "failed") && error) {
-        alloc_replace(&template->error, alloc_string(error));
-        template->is_out_of_gpu_memory = is_true(message, "out_of_gpu_memory");
-    }
-}
-
 /* Returns why a process exited, for the caller to free. */
-static char *take_error(struct template *template, const char *subject, const char *how)
+static char *explain_exit(const struct process *process, const char *subject, const char *how)
 {
-    char *error = template->error ? template->error : alloc_format("%s %s", subject, how);
-
-    template->error = NULL;
-    template->is_out_of_gpu_memory = false;
-    return error;
+    return process->error ? alloc_string(process->error) : alloc_format("%s %s", subject, how);
 }
 
 static void on_process_exit(void *owner, const char *how)
 {
     struct template *template = owner;
-    char *error = take_error(template, "its process", how);
+    char *error = explain_exit(template->process, "its process", how);
 
     log_warning("%s has lost its template, and will import again for its next replica: %s",
                 name_of(template), error);
@@ -132,7 +110,7 @@ static void on_process_exit(void *owner, const char *how)
 /* Makes a candidate that passed the audit the template's process. */
 static void promote_candidate(struct template *template)
 {
-    static const struct process_events events = {record_failure, NULL, on_process_exit};
+    static const struct process_events events = {.on_exit = on_process_exit};
 
     process_discard(template->process);
     template->process = take_candidate(template);
@@ -149,7 +127,7 @@ static void on_standby_exit(void *owner, const char *how)
     ((struct template *)owner)->standby = NULL;
 }
 
-/* `is_typical` if every fresh replica will have to repeat the candidate's work. */
+/* Makes the candidate the standby. `is_typical` if each later replica must repeat its work. */
 static void make_standby(struct template *template, json_t *message, bool is_typical)
 {
     static const struct process_events events = {.on_exit = on_standby_exit};
@@ -191,7 +169,7 @@ static void keep_first(json_t *array, size_t count)
         json_array_remove(array, json_array_size(array) - 1);
 }
 
-/* The `safe_count` imports before the failure get another try. Later ones might depend on it. */
+/* Ends preloading, after one more try of the `safe_count` imports that came before the failure. */
 static void stop_preloading(struct template *template, size_t safe_count, const char *why)
 {
     log_info("%s: each replica will import some libraries for itself, because %s",
@@ -201,7 +179,7 @@ static void stop_preloading(struct template *template, size_t safe_count, const 
                safe_count < template->preloads.in_progress ? safe_count : 0);
 }
 
-/* Takes `why`. */
+/* Has each replica run the constructor from now on. Takes `why`. */
 static void stop_sharing_weights(struct template *template, char *why)
 {
     log_warning("%s cannot share its weights, so each replica runs the constructor: %s",
@@ -211,7 +189,7 @@ static void stop_sharing_weights(struct template *template, char *why)
 
 static void reject_import(struct template *template, json_t *message, const char *blocker)
 {
-    if (settings_bool(template->launcher->settings->flags, "no_fork"))
+    if (!template->launcher->may_fork)
         template->blocker = alloc_string("--no-fork was given");
     else if (!exclude_library(template, message, blocker))
         template->blocker = alloc_format("its import %s", blocker);
@@ -257,7 +235,7 @@ static void on_loaded(struct template *template, json_t *message)
 {
     const char *blocker = json_string_value(json_object_get(message, "fork_blocker"));
 
-    if (!blocker && !settings_bool(template->launcher->settings->flags, "no_fork"))
+    if (!blocker && template->launcher->may_fork)
         promote_candidate(template);
     else if (template->step == STEP_PRELOAD)
         reject_preload(template, message, blocker);
@@ -283,7 +261,6 @@ static void on_candidate_control(void *owner, const char *op, json_t *message)
     struct template *template = owner;
     bool is_describing = template->step == STEP_DESCRIBE;
 
-    record_failure(template, op, message);
     if (!strcmp(op, "loaded") && !is_describing) {
         on_loaded(template, message);
     } else if (!strcmp(op, "described") && is_describing) {
@@ -305,7 +282,7 @@ static void on_candidate_control(void *owner, const char *op, json_t *message)
  * without it, so that each app fails with its own error. */
 static void fail_waiting(struct template *template, const struct launch_failure *failure)
 {
-    struct list failed; /* Apart from the queue, which their callbacks may change. */
+    struct list failed; /* A list of its own, since callbacks may change the queue. */
 
     list_init(&failed);
     LIST_EACH (launch, &template->launcher->queue, struct launch, link) {
@@ -326,14 +303,14 @@ static void on_candidate_exit(void *owner, const char *how)
 {
     struct template *template = owner;
     enum template_step step = template->step;
-    bool has_hung = take_candidate(template)->is_overdue;
-    bool is_gpu_memory = template->is_out_of_gpu_memory;
-    char *error =
-        take_error(template, template->deployment ? "a copy of its template" : "its process", how);
-    struct launch_failure failure = {error, is_gpu_memory};
+    const struct process *candidate = take_candidate(template);
+    char *error = explain_exit(
+        candidate, template->deployment ? "a copy of its template" : "its process", how);
+    struct launch_failure failure = {error, candidate->is_out_of_gpu_memory};
 
     if (step == STEP_PRELOAD) {
-        stop_preloading(template, 0, has_hung ? "they hung in a copy of its template" : error);
+        stop_preloading(template, 0,
+                        candidate->is_overdue ? "they hung in a copy of its template" : error);
     } else if (step == STEP_DESCRIBE) {
         template_unload(template);
         end_describing(template, NULL, &failure);
@@ -380,10 +357,7 @@ static void begin_step(struct template *template, enum template_step step,
     template->preloads.in_progress = json_array_size(template->preloads.pending);
     process_adopt(candidate, &events, template);
     process_set_deadline(candidate, units_min(template->hang_timeout_ns, timeout_ns));
-    process_send(candidate,
-                 make_step_message(template, step,
-                                   !settings_bool(template->launcher->settings->flags, "no_fork")),
-                 -1);
+    process_send(candidate, make_step_message(template, step, template->launcher->may_fork), -1);
 }
 
 void template_begin_describing(struct launch *launch, struct process *process,
@@ -417,36 +391,14 @@ static enum template_step find_due_step(struct template *template)
 
 /* ---- Filling requests ---- */
 
-struct process *templates_start_python(struct launcher *launcher, const char *role,
-                                       const char *folder, json_t *env)
+/* Forks the template's process, or starts a fresh one if it has none. Sets the request's `error`.
+ */
+static struct process *fork_or_spawn(const struct template *template, struct launch *launch)
 {
-    json_t *argv =
-        json_pack("[ssss s*]", launcher->settings->python, "-c", PYTHON_MAIN, role, folder);
+    struct process *process = template->process ? process_fork(template->process)
+                                                : spawn_from_template(template, launch->gpu_mask);
 
-    json_object_set_new(env, LOG_FORMAT_VARIABLE, json_string(log_is_json() ? "json" : "text"));
-    struct process *process = process_spawn(launcher->processes, NULL, argv, env);
-    json_decref(env);
-    return process;
-}
-
-/* Passes on the result of a fork or a spawn, and records its error in the request. */
-static struct process *checked(struct process *process, struct launch *launch)
-{
     launch->error = process ? 0 : errno;
-    return process;
-}
-
-static struct process *start_fresh(struct template *template, struct launch *launch)
-{
-    struct launcher *launcher = template->launcher;
-    json_t *env = environment_of_process(launcher->gpus, template->env, launch->gpu_mask);
-
-    if (!template->spec.command)
-        return checked(templates_start_python(launcher, "worker", template->folder, env), launch);
-    struct process *process = checked(process_spawn(launcher->processes, template->folder,
-                                                    json_incref(template->spec.command), env),
-                                      launch);
-    json_decref(env);
     return process;
 }
 
@@ -457,9 +409,9 @@ static struct process *obtain(struct template *template, struct launch *launch,
 static void try_step(struct template *template, enum template_step step, struct launch *launch)
 {
     struct template *parent = template->parent == launch->bypassed ? NULL : template->parent;
-    struct process *candidate = template->process ? checked(process_fork(template->process), launch)
-                                : parent          ? obtain(parent, launch, step != STEP_PRELOAD)
-                                                  : start_fresh(template, launch);
+    struct process *candidate = parent && !template->process
+                                    ? obtain(parent, launch, step != STEP_PRELOAD)
+                                    : fork_or_spawn(template, launch);
 
     if (!candidate)
         return;
@@ -468,8 +420,8 @@ static void try_step(struct template *template, enum template_step step, struct 
     begin_step(template, step, candidate, launch);
 }
 
-/* Returns a process that has all that the template has. Otherwise it returns NULL, having set the
- * request's `error` or begun what the request must wait for. */
+/* Returns a process that has imported all that the template stands for. Returns NULL if that
+ * failed, which sets the request's `error`, or if the request must wait for a step or an exit. */
 static struct process *obtain(struct template *template, struct launch *launch,
                               bool may_use_standby)
 {
@@ -494,9 +446,8 @@ static struct process *obtain(struct template *template, struct launch *launch,
     if (process) {
         template->standby = NULL;
         launch->head_start_ns = template->standby_ns;
-    } else if (template->process) {
-        process = checked(process_fork(template->process), launch);
-    } else if ((process = start_fresh(template, launch)) && template->level == TEMPLATE_APP) {
+    } else if ((process = fork_or_spawn(template, launch)) && !template->process &&
+               template->level == TEMPLATE_APP) {
         process_send(process, make_step_message(template, STEP_LOAD, false), -1);
     }
     return process;

@@ -10,7 +10,7 @@
  *   DEPLOYMENT   "preload"     the libraries that its first replica went on to import
  *                "construct"   the user's code, and has run the constructor (`share_weights`)
  *
- * All come to be in one way. A **candidate** is forked from the nearest process up the chain, or
+ * Each is made in the same way. A **candidate** is forked from the nearest process up the chain, or
  * started afresh if there is none. It takes one step and audits itself for what a fork would break.
  * If it passes, it becomes the template's process. If not, the template is as it was, and the
  * candidate becomes the standby or exits. Requests wait while a candidate is at work.
@@ -64,11 +64,9 @@ struct template {
     uint64_t step_began_ns;
     enum template_step step; /* The step that the candidate is taking. */
     bool standby_uses_cuda;
-    bool is_out_of_gpu_memory; /* The cause of `error`. */
-    uint64_t gpu_mask;         /* The GPUs that those processes see; 0 for all of the server's. */
-    uint64_t standby_ns;       /* How long the standby worked on what a new process must repeat. */
-    char *blocker; /* Why its step is never tried again: for a DEPLOYMENT, "construct". */
-    char *error;   /* From a "failed" message, until the sender has exited. */
+    uint64_t gpu_mask;   /* The GPUs that those processes see; 0 for all of the server's. */
+    uint64_t standby_ns; /* How long the standby worked on what a new process must repeat. */
+    char *blocker; /* Why its "import", "load" or "construct" is never tried again; or NULL. */
 
     /* Only for an APP template that launcher_describe() made. */
     struct launch describe;
@@ -86,10 +84,6 @@ struct template {
 
 /* Fills the queued requests that can be filled, and begins the steps that are due. */
 void templates_advance(struct launcher *launcher);
-
-/* Starts the user's Python, as process_spawn() does. Takes `env`. `folder` may be NULL. */
-struct process *templates_start_python(struct launcher *launcher, const char *role,
-                                       const char *folder, json_t *env);
 
 /* The callback of a template's `describe` request. */
 void template_begin_describing(struct launch *launch, struct process *process,

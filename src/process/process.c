@@ -46,13 +46,15 @@ static void on_control(struct channel *channel, const char *op, json_t *message)
 {
     struct process *process = (struct process *)channel;
     const char *folder = json_string_value(json_object_get(message, "folder"));
+    const char *error = json_string_value(json_object_get(message, "error"));
 
-    if (!strcmp(op, "hello")) {
-        if (process->pid)
-            return;
+    if (!process->pid && !strcmp(op, "hello")) {
         process->pid = (pid_t)json_integer_value(json_object_get(message, "pid"));
         if (process->is_killed)
             process_kill(process);
+    } else if (error && !strcmp(op, "failed")) {
+        alloc_replace(&process->error, alloc_string(error));
+        process->is_out_of_gpu_memory = json_is_true(json_object_get(message, "out_of_gpu_memory"));
     }
     if (folder && !strcmp(op, "temp_folder"))
         send_to_supervisor(process, op, folder);
@@ -84,6 +86,7 @@ static void on_closed(struct channel *channel)
 {
     struct process *process = (struct process *)channel;
     list_remove(&process->link);
+    free(process->error);
     free(process);
 }
 
@@ -118,7 +121,7 @@ struct process *process_spawn(struct processes *processes, const char *folder, j
 {
     return create(
         processes, &processes->channel,
-        json_pack("{ss so sO* ss*}", "op", "spawn", "argv", argv, "env", env, "folder", folder));
+        json_pack("{ss so so* ss*}", "op", "spawn", "argv", argv, "env", env, "folder", folder));
 }
 
 struct process *process_fork(struct process *template)
@@ -261,24 +264,16 @@ static void on_supervisor_exit(uv_process_t *supervisor, int64_t status, int sig
     uv_close((uv_handle_t *)supervisor, NULL);
 }
 
-static int fail_to_start(int error)
-{
-    log_error("cannot start the keeper process: %s", uv_strerror(error));
-    return error;
-}
-
-int processes_start(struct processes *processes, uv_loop_t *loop)
+static int start_supervisor(struct processes *processes, uv_loop_t *loop)
 {
     static const struct channel_events events = {on_supervisor_report, NULL, on_supervisor_broken,
                                                  on_supervisor_closed};
     char program[PATH_MAX];
 
-    *processes = (struct processes){0};
-    list_init(&processes->all);
     int error = uv_exepath(program, &(size_t){sizeof program});
     int fd = error ? error : channel_open(&processes->channel, loop, &events);
     if (fd < 0)
-        return fail_to_start(fd);
+        return fd;
 
     /* A session of its own keeps Ctrl-C from the replicas, which have requests to finish. */
     uv_process_options_t options = {
@@ -298,7 +293,17 @@ int processes_start(struct processes *processes, uv_loop_t *loop)
         uv_close((uv_handle_t *)&processes->supervisor, NULL);
         channel_close(&processes->channel);
     }
-    return error ? fail_to_start(error) : 0;
+    return error;
+}
+
+int processes_start(struct processes *processes, uv_loop_t *loop)
+{
+    *processes = (struct processes){0};
+    list_init(&processes->all);
+    int error = start_supervisor(processes, loop);
+    if (error)
+        log_error("cannot start the supervisor (" SUPERVISOR_NAME "): %s", uv_strerror(error));
+    return error;
 }
 
 void processes_unlink_on_exit(struct processes *processes, const char *path)

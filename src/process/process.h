@@ -27,11 +27,13 @@ struct process {
     struct list link;
     const struct process_events *events; /* NULL while it has no owner. */
     void *owner;
-    pid_t pid;             /* 0 until its "hello". */
-    pid_t template_pid;    /* The template that was asked to fork it, or 0 if it was spawned. */
-    uint64_t requested_ns; /* When that template was asked. */
-    uint64_t deadline_ns;  /* See process_set_deadline(); or 0. */
-    uint64_t tag;          /* For the owner's use. */
+    pid_t pid;                 /* 0 until its "hello". */
+    pid_t template_pid;        /* The template that was asked to fork it, or 0 if it was spawned. */
+    uint64_t requested_ns;     /* When that template was asked. */
+    uint64_t deadline_ns;      /* When it is killed as hung, or 0. */
+    uint64_t tag;              /* For the owner's use. */
+    char *error;               /* From its last "failed" message, or NULL. */
+    bool is_out_of_gpu_memory; /* The cause of `error`. */
     bool is_killed, is_gone, is_overdue;
 };
 
@@ -48,8 +50,9 @@ void processes_unlink_on_exit(struct processes *processes, const char *path);
  * to fork. Call it periodically. Linear. */
 void processes_kill_overdue(struct processes *processes, uint64_t now_ns);
 
-/* Runs `argv`, which it takes, in `folder`, or in ours if that is NULL. `env` is added to our own
- * environment. Returns NULL and sets errno on failure; a failed exec is a "failed" message. */
+/* Runs `argv` in `folder`, or in ours if that is NULL, with `env`, if any, added to our
+ * environment. Takes `argv` and `env`. Returns NULL and sets errno on failure; a failed exec is a
+ * "failed" message. */
 struct process *process_spawn(struct processes *processes, const char *folder, json_t *argv,
                               json_t *env);
 
@@ -68,7 +71,7 @@ void process_send(struct process *process, json_t *message, int fd);
 /* Kills the process and its whole tree. The owner still gets `on_exit`. */
 void process_kill(struct process *process);
 
-/* Kills likewise, with no more calls to the owner. `process` may be NULL. */
+/* Kills the process and its tree, with no more calls to the owner. `process` may be NULL. */
 void process_discard(struct process *process);
 
 /* Call before telling a process to exit by itself, so that its present descendants are killed when

@@ -87,7 +87,7 @@ static bool is_in_use(const char *folder)
     return false;
 }
 
-/* Until a child is reaped, its pid cannot be reused. */
+/* Whether `pid` is our child. Until we reap it, its pid cannot be reused, so a kill is safe. */
 static bool is_child(pid_t pid)
 {
     siginfo_t info;
@@ -181,6 +181,10 @@ static bool handle_message(struct buffer *input, char **socket_path)
         close(fd);
     } else if (!strcmp(op, "unlink_on_exit") && path) {
         alloc_replace(socket_path, alloc_string(path));
+        /* python/hotdesk/worker/template/host.py makes this folder beside the socket. */
+        const char *suffix = strrchr(path, '.');
+        int length = (int)(suffix ? suffix - path : 0);
+        add_task((struct task){getpid(), .folder = alloc_format("%.*s.files", length, path)});
     } else if (!strcmp(op, "temp_folder") && folder) {
         /* The folder is made here so that it cannot leak, whenever the core is killed. */
         if (mkdir(folder, S_IRWXU) && errno != EEXIST)
@@ -246,16 +250,6 @@ static void poll_once(struct pollfd *sources, nfds_t count, int timeout_ms)
         report_exits();
 }
 
-/* Removes the folder that python/hotdesk/worker/template/host.py makes beside the socket. */
-static void remove_scratch_folder(const char *socket_path)
-{
-    const char *suffix = strrchr(socket_path, '.');
-    char *path = alloc_format("%.*s.files", (int)(suffix ? suffix - socket_path : 0), socket_path);
-
-    remove_tree(path);
-    free(path);
-}
-
 int supervisor_main(void)
 {
     /* Only the core decides when the supervisor ends. */
@@ -267,7 +261,7 @@ int supervisor_main(void)
 
     int signals = signalfd(-1, &child_exits, SFD_CLOEXEC);
     if (signals < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1)) {
-        log_error("the keeper process cannot supervise children here: %s", strerror(errno));
+        log_error(SUPERVISOR_NAME " cannot supervise child processes here: %s", strerror(errno));
         return EXIT_FAILURE;
     }
     prctl(PR_SET_NAME, SUPERVISOR_NAME);
@@ -287,8 +281,6 @@ int supervisor_main(void)
     for (int timeout_ms; (timeout_ms = kill_overdue()) >= 0;)
         poll_once(&(struct pollfd){signals, POLLIN, 0}, 1, timeout_ms);
     kill_descendants();
-    if (socket_path)
-        remove_scratch_folder(socket_path);
     for (size_t i = 0; i < task_count; i++)
         if (tasks[i].folder)
             remove_tree(tasks[i].folder);

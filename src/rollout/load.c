@@ -89,8 +89,8 @@ static void describe(struct import *import)
                       import);
 }
 
-/* Starts as many imports as may run together. Linear in the number of apps. */
-static void import_more(struct load *load)
+/* Starts as many imports as may run together, or finishes the load if none is left. Linear. */
+static void import_or_finish(struct load *load)
 {
     size_t at_once = units_max(IMPORTS_AT_ONCE_MIN, (uint64_t)load->spec.cores);
     struct import *alone = NULL;
@@ -102,14 +102,10 @@ static void import_more(struct load *load)
         else if (!import->has_begun && load->importing < at_once)
             describe(import);
     }
-    if (alone && !load->importing && load->state == LOAD_IMPORTING)
+    if (load->importing || load->state != LOAD_IMPORTING)
+        return;
+    if (alone)
         describe(alone);
-}
-
-static void import_or_finish(struct load *load)
-{
-    if (load->imported < load->spec.app_count)
-        import_more(load);
     else if (!fails(load, spec_finish(&load->spec)))
         load->state = LOAD_DONE;
 }
@@ -146,7 +142,6 @@ static char *handle_description(struct import *import, json_t *message,
         import->has_begun = false;
         return spec_read_guess(import->app, better_guess, load->settings);
     }
-    load->imported++;
     return spec_read_app(import->app, json_object_get(message, "app"), load->settings);
 }
 
@@ -173,7 +168,6 @@ void load_import(struct load *load)
         struct spec_app *app = &load->spec.apps[i];
         app->version = load->launcher->last_version;
         load->imports[i] = (struct import){load, app, .has_begun = app->description};
-        load->imported += load->imports[i].has_begun;
     }
     import_or_finish(load);
 }

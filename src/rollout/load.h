@@ -23,7 +23,7 @@ struct load {
 
     struct process *reader;
     struct import *imports; /* An array, in the order of the spec's apps. */
-    size_t importing, imported;
+    size_t importing;       /* How many imports are running. */
 };
 
 /* Starts from `manifest`, or from reading the settings' target if that is NULL. */
