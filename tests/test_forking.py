@@ -47,7 +47,9 @@ class Run:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, ["site", env.get("PYTHONPATH")]))
         self.server = project.serve("main:app", "--replicas", "2", *flags, env=env)
         deployment = self.server.deployment()
-        self.fork_blocker = deployment["not_forked_because"] or deployment["weights_not_shared_because"]
+        self.fork_blocker = (
+            deployment["not_forked_because"] or deployment["weights_not_shared_because"]
+        )
         self.imports = len((project.path / "imports").read_text().split())
         self.library_imports = len((project.path / "library-imports").read_text())
         self.reports = [json.loads(path.read_text()) for path in project.path.glob("report-*")]
@@ -125,7 +127,10 @@ def test_a_module_s_own_state_is_each_replica_s_own(project):
 def test_an_environment_that_cannot_fork_starts_fresh_processes(project):
     project.write("early/sitecustomize.py", HAZARDS["native thread"][0])
     run = Run(project, "", PYTHONPATH="early")
-    assert (run.fork_blocker, run.library_imports) == ("its import left a library's threads running", 2)
+    assert (run.fork_blocker, run.library_imports) == (
+        "its import left a library's threads running",
+        2,
+    )
     run.server.wait_for_log("runs in fresh processes, which share less memory, because its import")
 
 
@@ -143,7 +148,7 @@ HARMLESS = {
 }
 
 
-def test_what_copies_can_share_leaves_a_library_shared(project):
+def test_what_forks_can_share_leaves_a_library_shared(project):
     assert Run(project, "", library="\n".join(HARMLESS.values())).library_imports == 1
 
 
@@ -383,7 +388,7 @@ def test_a_killed_template_harms_no_replica_and_is_imported_again_when_needed(pu
     assert len(puppet.pids("imported")) == 2
 
 
-def test_a_template_that_dies_with_an_order_unfilled_fails_no_request(puppet):
+def test_a_template_that_dies_before_it_forks_fails_no_request(puppet):
     server = puppet.serve()
     [template] = server.deployment()["template_pids"]
     reply, replica = puppet.hold(server, "a")

@@ -1,4 +1,4 @@
-"""A template learns the libraries that its first replica imports, where that changes nothing."""
+"""A template preloads the libraries that its first replica imports, where that changes nothing."""
 
 import ast
 import os
@@ -99,7 +99,7 @@ def test_later_replicas_do_not_import_a_library_again(project, target):
 
 
 @pytest.mark.plain
-def test_a_library_that_is_learnt_counts_once_against_the_budget(project):
+def test_a_library_that_is_preloaded_counts_once_against_the_budget(project):
     library = {"library": "TABLE = b't' * (100 << 20)"}
     run = Run(project, "import library", library, replicas=6, most=6, flags=("--memory", "500MiB"))
     assert run.has_preloaded("library")
@@ -112,14 +112,14 @@ def test_the_user_s_modules_are_imported_in_each_replica_but_their_libraries_are
     assert run.has_preloaded("library")
 
 
-def test_what_a_library_does_to_the_environment_is_learnt_with_it(project):
+def test_what_a_library_does_to_the_environment_is_preloaded_with_it(project):
     libraries = {"first": "os.environ['MODE'] = 'set'", "second": "mode = os.environ['MODE']"}
     run = Run(project, "import first, second; self.found = second.mode", libraries)
     assert run.has_preloaded("second")
     assert run.server.get().json()["found"] == "set"
 
 
-def test_learning_ends_after_2000_imports(project):
+def test_preloading_ends_after_2000_imports(project):
     constructor = """
 import before
 for _ in range(2000):
@@ -221,7 +221,7 @@ PREPARATIONS = {
 
 
 @pytest.mark.parametrize(("preparation", "test"), PREPARATIONS.values(), ids=PREPARATIONS)
-def test_an_import_that_the_module_prepared_for_is_not_learnt(project, preparation, test):
+def test_an_import_that_the_module_prepared_for_is_not_preloaded(project, preparation, test):
     libraries = {"before": BEFORE, "after": f"import before, sys\nsaw = {test}"}
     top = f"import os, sys, before\n{preparation}\nimport after\nos.chdir({str(project.path)!r})"
     run = Run(project, "self.found = after.saw", libraries, top=top)
@@ -230,7 +230,7 @@ def test_an_import_that_the_module_prepared_for_is_not_learnt(project, preparati
     assert sorted(run.importers("after")) == sorted(run.pids)
 
 
-@pytest.mark.parametrize("between", ["", "print()"], ids=["leading", "learnt"])
+@pytest.mark.parametrize("between", ["", "print()"], ids=["leading", "preloaded"])
 def test_a_library_s_patch_comes_after_what_the_module_took_first(project, between):
     libraries = {"before": BEFORE, "patcher": "import before\nbefore.options = {'patched': 1}"}
     top = f"from before import options\n{between}\nimport before, patcher"
@@ -248,43 +248,43 @@ def test_the_libraries_around_one_that_is_tied_to_its_process_are_shared(project
 
 
 @pytest.mark.parametrize("code", ["import mine", "import random; random.random()"])
-def test_a_library_that_reaches_beyond_itself_is_not_learnt(project, code):
+def test_a_library_that_reaches_beyond_itself_is_not_preloaded(project, code):
     run = Run(project, "import library", {"library": code}, {"mine": ""})
     assert set(run.importers("library")) >= set(run.pids)
 
 
-PREPARE = "open(f'prepared-{os.getpid()}', 'w').close()"  # In a way that no teacher can see.
+PREPARE = "open(f'prepared-{os.getpid()}', 'w').close()"  # In a way that no recorder sees.
 TROUBLES = {
     "thread": (
         "import threading, time; threading.Thread(target=time.sleep, args=[300], name='t').start()",
-        "imports culprit for itself, because that import left the thread 't' running",
+        "imports faulty for itself, because that import left the thread 't' running",
     ),
     "error": (
         "open('prepared-' + os.readlink('/proc/self')).close()",
-        "the import of culprit raised FileNotFoundError",
+        "the import of faulty raised FileNotFoundError",
     ),
 }
 
 
 @pytest.mark.parametrize(("code", "reason"), TROUBLES.values(), ids=TROUBLES)
-def test_a_library_that_cannot_be_learnt_costs_neither_forks_nor_earlier_ones(
+def test_a_library_that_cannot_be_preloaded_costs_neither_forks_nor_earlier_ones(
     project, code, reason
 ):
-    run = Run(project, f"{PREPARE}\nimport fine, culprit", {"fine": "", "culprit": code})
+    run = Run(project, f"{PREPARE}\nimport fine, faulty", {"fine": "", "faulty": code})
     run.server.wait_for_text(reason)
     assert run.server.deployment()["not_forked_because"] is None
     assert run.has_preloaded("fine")
-    assert not run.has_preloaded("culprit")
+    assert not run.has_preloaded("faulty")
 
 
-def test_a_library_that_kills_the_copy_harms_no_replica(project):
+def test_a_library_that_kills_its_template_harms_no_replica(project):
     code = "os.path.exists('prepared-' + os.readlink('/proc/self')) or os._exit(7)"
-    run = Run(project, f"{PREPARE}\nimport culprit", {"culprit": code})
+    run = Run(project, f"{PREPARE}\nimport faulty", {"faulty": code})
     run.server.wait_for_text("a copy of its template exited with status 7")
-    assert not run.has_preloaded("culprit")
+    assert not run.has_preloaded("faulty")
 
 
-def test_what_the_first_requests_import_is_learnt_too(project):
+def test_what_the_first_requests_import_is_preloaded_too(project):
     run = Run(project, "", {}, replicas=1, most=2)
     assert run.server.get().status == 200
     wait_for(lambda: set(run.importers("late")) - set(run.pids))
@@ -294,7 +294,7 @@ def test_what_the_first_requests_import_is_learnt_too(project):
     assert run.importers("late") == importers
 
 
-def test_a_killed_copy_learns_again(project):
+def test_a_killed_template_preloads_again(project):
     run = Run(project, "import library", {"library": ""})
     os.kill(run.importers("library")[1], signal.SIGKILL)
     run.server.wait_for_log("has lost its template")
@@ -303,7 +303,7 @@ def test_a_killed_copy_learns_again(project):
 
 
 @pytest.mark.parametrize("options", [{"replicas": 1, "most": 1}, {"flags": ["--no-fork"]}])
-def test_nothing_is_learnt_where_no_replica_could_gain(project, options):
+def test_nothing_is_preloaded_where_no_replica_could_gain(project, options):
     run = Run(project, "import library", {"library": ""}, **options)
     assert run.server.stop() == 0
     assert sorted(run.importers("library")) == sorted(run.pids)

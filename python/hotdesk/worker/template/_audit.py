@@ -1,34 +1,31 @@
-"""Looks for what a fork would break. It errs towards "yes", which costs only memory and time."""
+"""Looks for what a fork would break. A false alarm costs only memory and time, so doubt fails."""
 
+import contextlib
 import ctypes
 import fcntl
 import gc
 import os
+import select
+import signal
 import stat
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable
 
 from hotdesk.base import texts
 from hotdesk.worker import _mappings, _native
-from hotdesk.worker.template import _probe
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _THREAD_EXIT_S = 0.1  # A thread that has been told to end takes a moment to leave /proc.
+_ANSWER_TIMEOUT_S = 60  # A fork of a process with threads can hang on a lock that one of them held.
 
 
-class Baseline:
-    """What the process had before the user's import."""
-
-    def __init__(self) -> None:
-        self.files = set(_open_files())
-
-
-def find_fork_blocker(baseline: Baseline, *, asks_torch: bool) -> str | None:
+def find_fork_blocker(baseline: dict[int, str], *, asks_torch: bool) -> str | None:
     """Returns words that complete "its import ...", or None if forking is safe.
 
-    `asks_torch` adds a slow check, in a throwaway fork.
+    `baseline` is `open_files()` before any import. `asks_torch` adds a slow check.
     """
     fork_blocker = "initialised CUDA" if uses_cuda() else _threads() or _children()
     if not fork_blocker and (_files(baseline) or _shared_memory()):
@@ -44,12 +41,37 @@ def count_threads() -> int:
     return len(os.listdir("/proc/self/task"))
 
 
-def _open_files() -> Iterator[tuple[int, str]]:
+def open_files() -> dict[int, str]:
+    files = {}
     for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # The listing's own descriptor.
+            files[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return files
+
+
+def ask_in_fork(question: Callable[[], int]) -> int | None:
+    """Calls `question` in a throwaway fork. Returns None if that raises, dies or hangs."""
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # About forking with threads.
+        child = os.fork()
+    if not child:
         try:
-            yield int(name), os.readlink(f"/proc/self/fd/{name}")
-        except FileNotFoundError:  # The listing's own descriptor.
-            continue
+            os.write(writing, b"%d" % question())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    pipe = select.poll()
+    pipe.register(reading, select.POLLIN)
+    if pipe.poll(_ANSWER_TIMEOUT_S * 1000):
+        answer = os.read(reading, 32)
+    else:
+        answer = b""
+        os.kill(child, signal.SIGKILL)
+    os.close(reading)
+    with contextlib.suppress(ChildProcessError):  # The user's handler has reaped it.
+        os.waitpid(child, 0)
+    return int(answer) if answer else None
 
 
 def uses_cuda() -> bool:
@@ -68,7 +90,7 @@ def _torch_refusal() -> str | None:
     if not cuda or not (is_bad_fork := getattr(torch_c, "_cuda_isInBadFork", None)):
         return None
     # A fork that sees no GPU loses nothing.
-    if _probe.ask(lambda: is_bad_fork() and cuda.device_count()) == 0:
+    if ask_in_fork(lambda: is_bad_fork() and cuda.device_count()) == 0:
         return None
     return "made torch refuse CUDA in a fork"
 
@@ -93,12 +115,12 @@ def _children() -> str | None:
     return "started a process"
 
 
-def _files(baseline: Baseline) -> str | None:
-    streams = {path for fd, path in baseline.files if fd in (1, 2)}
-    for fd, path in _open_files():
+def _files(baseline: dict[int, str]) -> str | None:
+    streams = baseline.get(1), baseline.get(2)
+    for fd, path in open_files().items():
         if fd == _native.WIRE_FD:  # Each fork is given its own.
             continue
-        if (fd, path) in baseline.files or path in streams or _is_harmless(fd, path):
+        if baseline.get(fd) == path or path in streams or _is_harmless(fd, path):
             continue
         if path.startswith("socket:"):
             return "left a socket open"

@@ -27,7 +27,8 @@ class Baseline:
         self._log = _log()
 
     def env_changes(self) -> dict[str, str | None]:
-        return _difference(self._env, dict(os.environ))
+        env = dict(os.environ)
+        return {name: env.get(name) for name, _ in self._env.items() ^ env.items()}
 
     def changes(self) -> Changes | None:
         """Returns what the user's code has changed, or None if a template cannot replay it."""
@@ -114,10 +115,6 @@ def _log() -> list[int]:
 
 def _pattern(text: Any) -> str:
     return str(getattr(text, "pattern", text or ""))
-
-
-def _difference(old: dict[str, str], new: dict[str, str]) -> dict[str, str | None]:
-    return {name: new.get(name) for name, _ in old.items() ^ new.items()}
 
 
 def _apply(env: Any, changes: dict[str, str | None]) -> None:

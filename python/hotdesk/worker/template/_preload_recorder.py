@@ -14,8 +14,8 @@ import json
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any, TypedDict
 
 from hotdesk.base import output
@@ -25,7 +25,7 @@ from hotdesk.worker.template import _intercepting
 from hotdesk.worker.template._import_settings import Baseline, Changes
 from hotdesk.worker.template._patches import Patches
 
-_IMPORTS_MAX = 2000  # Code that tries a missing module in every request must not pay for ever.
+_IMPORTS_MAX = 2000  # Code that tries a missing module in every request would be slowed for ever.
 _RECORD_BYTES_MAX = 2 << 20
 _REPORTS_MAX = 4  # Each costs the template a fork and an audit.
 _REPORT_DELAY_S = 1.0  # A request's imports go in one report.
@@ -40,7 +40,7 @@ class Step(TypedDict):
 _baseline: Baseline | None = None
 _recorder: "_Recorder | None" = None
 _checker: "_Checker | None" = None
-_may_record = True
+may_record = True  # False if this process was changed in a way that a recorder would miss.
 # For each preloaded library: the names of the variables set for it, and its whole environment.
 _expected: dict[str, tuple[set[str], dict[str, str | None]]] = {}
 
@@ -50,18 +50,12 @@ def expect(module: str, env: dict[str, str | None]) -> None:
     _expected[module] = set(env), {**os.environ, **env}
 
 
-def disqualify() -> None:
-    """Forbids recording, since this process was changed in a way that a recorder would miss."""
-    global _may_record
-    _may_record = False
-
-
 def begin(*, records: bool) -> None:
     """Starts recording and checking. Call it just before this process runs the user's code."""
     global _baseline, _recorder, _checker
     _baseline = Baseline()
     _checker = _Checker(_baseline) if _expected else None
-    _recorder = _Recorder(_baseline) if records and _may_record else None
+    _recorder = _Recorder(_baseline) if records and may_record else None
 
 
 def stop_recording() -> None:
@@ -182,12 +176,10 @@ class _Recorder:
 
 def _importer() -> str:
     """Returns the module whose code asked for the import that is beginning."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         name = str(frame.f_globals.get("__name__"))
         if not (libraries.is_standard(name) or name in (__name__, _intercepting.__name__)):
             return name
-        frame = frame.f_back
     return ""
 
 

@@ -15,12 +15,11 @@ from hotdesk.worker.template import (
     _intercepting,
     _leading_imports,
     _preload_recorder,
-    _random_state,
 )
 from hotdesk.worker.template._leading_imports import Import
 from hotdesk.worker.template._patches import Patches
 
-Audit = Callable[[], str | None]
+Audit = Callable[[], "Finding | None"]
 
 
 @dataclass(kw_only=True)
@@ -52,7 +51,7 @@ def import_leading(
         if finding:
             libraries.exclude([each.module])
             if not before or _has_side_effects(before, settings):
-                _preload_recorder.disqualify()
+                _preload_recorder.may_record = False
             return finding
     return None
 
@@ -113,11 +112,9 @@ def _import(
 
     with contextlib.ExitStack() as stack:
         if before:
-            from hotdesk.worker.template import (
-                _process_state,  # Most apps need not spend their start on this import.
-            )
+            # Most apps have only trusted libraries, and need not spend time on this import.
+            from hotdesk.worker.template import _process_state
 
-            stack.enter_context(_random_state.watching(found))
             stack.enter_context(_process_state.watching(found))
         stack.enter_context(
             _import_settings.replaying(wanted.changes, clashes, minds_filters=bool(before))
@@ -128,14 +125,14 @@ def _import(
         except ImportError:
             if may_run_users_code or not found:
                 raise
-    # The user's code may have taken the original first.
+    # The user's code may read the patched name before this import, and expect the original.
     if before and (patched := before.find_in_others()):
         clashes.append(f"patched {patched}")
-    is_plain = len(sys.modules) == count or libraries.is_standard(wanted.module)
-    fork_blocker = next(iter(clashes + found), None) or (None if is_plain else audit())
-    if not fork_blocker:
-        return None
-    return Finding(fork_blocker=fork_blocker, library=wanted.module, is_tainted=bool(clashes))
+    if reasons := clashes + found:
+        return Finding(fork_blocker=reasons[0], library=wanted.module, is_tainted=bool(clashes))
+    needs_audit = len(sys.modules) != count and not libraries.is_standard(wanted.module)
+    finding = audit() if needs_audit else None
+    return finding and replace(finding, library=wanted.module)
 
 
 def fail_again(module: str, error: BaseException) -> None:

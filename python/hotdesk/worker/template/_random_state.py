@@ -4,7 +4,6 @@ import contextlib
 import random
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from hotdesk.base.import_hooks import after_import
@@ -18,16 +17,17 @@ class Seeds:
         self._random_was_seeded = False
         self._random_state: Any = None
         self._torch_seed: int | None = None
-        self._seed = random.seed
-        random.seed = self._note_seed
-        after_import("torch", self._note_torch_seed)
+        after_import("torch", self._on_torch_imported)
         self._unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()  # Such as sympy's.
         self._hooks = (
-            Interception(random.Random, "seed", self._note_object),
-            Interception(random.Random, "setstate", self._note_object),
+            Interception(random, "seed", self._on_seeded),
+            Interception(random.Random, "seed", self._on_generator_seeded),
+            Interception(random.Random, "setstate", self._on_generator_seeded),
         )
 
-    def _note_object(self, original: Any, generator: Any, *args: Any, **kwargs: Any) -> None:
+    def _on_generator_seeded(
+        self, original: Any, generator: Any, *args: Any, **kwargs: Any
+    ) -> None:
         original(generator, *args, **kwargs)
         with contextlib.suppress(TypeError):  # A subclass that cannot be hashed.
             if all(each is None for each in (*args, *kwargs.values())):
@@ -35,11 +35,11 @@ class Seeds:
             else:
                 self._unseeded.discard(generator)
 
-    def _note_seed(self, a: Any = None, version: int = 2) -> None:
+    def _on_seeded(self, original: Any, a: Any = None, version: int = 2) -> None:
         self._random_was_seeded = a is not None
-        self._seed(a, version)
+        original(a, version)
 
-    def _note_torch_seed(self, torch: Any) -> None:
+    def _on_torch_imported(self, torch: Any) -> None:
         if hasattr(torch, "default_generator"):
             self._torch_seed = torch.default_generator.initial_seed()
 
@@ -52,8 +52,8 @@ class Seeds:
             random.setstate(self._random_state)  # Python has reseeded it.
         for each in list(self._unseeded):
             random.Random.seed(each)
-        # numpy.random.seed() drops the sequence that the generator was born with, and so is no
-        # way to reseed a fork that may be forked again.
+        # numpy's generator has a `_seed_seq` until it is seeded. numpy.random.seed() would drop
+        # that, and a fork of this fork would then take it for the user's seed.
         legacy = sys.modules.get("numpy.random.mtrand")
         if legacy and getattr(getattr(legacy._rand, "_bit_generator", None), "_seed_seq", None):
             legacy.set_state(
@@ -65,37 +65,5 @@ class Seeds:
                 self._torch_seed = generator.seed()
 
     def stop_watching(self) -> None:
-        if random.seed == self._note_seed:
-            random.seed = self._seed
         for hook in self._hooks:
             hook.end()
-
-
-@contextlib.contextmanager
-def watching(found: list[str]) -> Iterator[None]:
-    """Adds to `found` if the block draws from a global generator or seeds one."""
-    earlier, is_over = _states(), False
-
-    def note_new(_: object) -> None:
-        if not is_over:
-            earlier.update(_states() | earlier)
-
-    after_import("numpy.random", note_new)
-    after_import("torch", note_new)
-    yield
-    is_over, now = True, _states()
-    if any(now.get(name) != state for name, state in earlier.items()):
-        found.append("used a global random generator")
-
-
-def _states() -> dict[str, object]:
-    """Returns the state of each global generator whose library has been imported."""
-    found: dict[str, object] = {"random": random.getstate()}
-    if get_state := getattr(sys.modules.get("numpy.random.mtrand"), "get_state", None):
-        state = get_state(legacy=False)["state"]
-        found["numpy"] = [
-            each.tobytes() if hasattr(each, "tobytes") else each for each in state.values()
-        ]
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        found["torch"] = generator.get_state().tolist()
-    return found

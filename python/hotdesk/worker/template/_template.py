@@ -15,6 +15,7 @@ These make the process go on to run the user's import:
 """
 
 import atexit
+import contextlib
 import dataclasses
 import gc
 import os
@@ -68,7 +69,6 @@ class _Template:
     ) -> None:
         for name, value in _GROW_ON_DEMAND.items():
             os.environ.setdefault(name, value)
-        self._baseline = _audit.Baseline()
         self._safety = ForkSafety() if may_fork else None
         self._finding: Finding | None = None  # Why the leading imports cannot be forked.
         self._app: dict[str, Any] = {}  # The `code` that the adapter's `load` takes.
@@ -84,7 +84,7 @@ class _Template:
     def run(self, message: Message) -> tuple[Code, Message, int]:
         """Returns only in a process that is to be a replica."""
         self._on_message(message)
-        with event_loop.lent_to_imports(), boundary.watching(self._on_boundary):
+        with event_loop.lent_to_imports(), contextlib.closing(boundary.Watch(self._on_boundary)):
             if message["op"] == "import":
                 self._import_shared_module(message["code"])
             code = self._adapter.load(self._app)
@@ -130,7 +130,7 @@ class _Template:
                     if _fork(self._fd) and self._safety:
                         self._safety.seeds.after_fork()
                 case "preload":
-                    finding = _preloading.preload(message["imports"], self._find_fork_blocker)
+                    finding = _preloading.preload(message["imports"], self._audit)
                     self._report(finding or self._audit())
                 case "exit":
                     _control.exit_cleanly()
@@ -144,7 +144,7 @@ class _Template:
         if self._safety:
             # Audit first, so that no library is blamed for what the adapter has imported.
             self._finding = self._audit(asks_torch=False) or _preloading.import_leading(
-                first, modules, lambda: self._find_fork_blocker(asks_torch=False)
+                first, modules, lambda: self._audit(asks_torch=False)
             )
         while self._message["op"] in ("import", "load"):
             self._report(self._finding or self._audit())
@@ -202,16 +202,8 @@ class _Template:
             if self._message["threads"]:
                 _thread_pools.resize(self._message["threads"])
 
-    def _find_fork_blocker(self, *, asks_torch: bool = True) -> str | None:
-        if not self._safety:
-            return None
-        self._safety.prepare()
-        # A collection writes to every object that it visits, which would unshare their pages.
-        gc.freeze()
-        return _audit.find_fork_blocker(self._baseline, asks_torch=asks_torch)
-
     def _audit(self, *, asks_torch: bool = True) -> Finding | None:
-        fork_blocker = self._find_fork_blocker(asks_torch=asks_torch)
+        fork_blocker = self._safety.find_blocker(asks_torch=asks_torch) if self._safety else None
         return Finding(fork_blocker=fork_blocker) if fork_blocker else None
 
     def _report(self, finding: Finding | None, **fields: Any) -> None:

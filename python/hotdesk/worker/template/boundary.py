@@ -4,9 +4,8 @@ A template stops there, in the middle of the adapter's `load`, and each of its f
 there. So whatever an adapter does before the user's import is done once, and in the same order.
 """
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
@@ -18,7 +17,7 @@ rank_listeners: list[Callable[[int], None]] = []
 # An adapter's `with` expressions that do nothing, so that imports inside them may be preloaded.
 no_op_blocks: set[str] = set()
 
-_watch: "_Watch | None" = None
+_watch: "Watch | None" = None
 
 
 def reach(modules: Sequence[str]) -> None:
@@ -27,23 +26,14 @@ def reach(modules: Sequence[str]) -> None:
         _watch.reach(None, modules)
 
 
-@contextlib.contextmanager
-def watching(
-    on_reached: Callable[[SourceFileLoader | None, Sequence[str]], None],
-) -> Iterator[None]:
+class Watch:
     """Calls `on_reached` at most once, with the first module's loader and the modules after it."""
-    global _watch
-    watch = _watch = _Watch(on_reached)
-    try:
-        yield
-    finally:
-        watch.end()
 
-
-class _Watch:
     def __init__(
         self, on_reached: Callable[[SourceFileLoader | None, Sequence[str]], None]
     ) -> None:
+        global _watch
+        _watch = self
         self._on_reached = on_reached
         self._under_way: list[tuple[str, bool]] = []  # Imports, and whether each is a library's.
         self._hooks = (
@@ -55,14 +45,14 @@ class _Watch:
             ),
         )
 
-    def end(self) -> None:
+    def close(self) -> None:
         global _watch
         _watch = None
         for hook in self._hooks:
             hook.end()
 
     def reach(self, loader: SourceFileLoader | None, modules: Sequence[str]) -> None:
-        self.end()
+        self.close()
         self._on_reached(loader, modules)
 
     def _is_in_library(self) -> bool:
@@ -77,7 +67,7 @@ class _Watch:
 
     def _get_code(self, original: Any, loader: SourceFileLoader, name: str) -> Any:
         if not self._is_in_library():
-            # `a.b` waits for `a`. What follows a library's import of this module is not known.
+            # The import of `a.b` goes on after `a`, but what a library imports next is unknown.
             names = [name for name, _ in reversed(self._under_way)]
             self.reach(loader, [] if any(each for _, each in self._under_way) else names)
         return original(loader, name)
