@@ -80,12 +80,9 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, UserError):
         return str(error)
     summary = traceback.TracebackException.from_exception(error)
-    users = [frame for frame in summary.stack if not _is_hidden(frame.filename)]
+    users = [frame for frame in summary.stack if not frame.filename.startswith(_HIDDEN_PREFIXES)]
+    users = [frame for frame in users if not frame.filename.endswith(_HIDDEN_SUFFIXES)]
     # If no frame is the user's, the bug is hotdesk's, so keep the whole traceback.
     if users or isinstance(error, SyntaxError):
         summary.stack = traceback.StackSummary.from_list(users)
     return "".join(summary.format()).rstrip()
-
-
-def _is_hidden(filename: str) -> bool:
-    return filename.startswith(_HIDDEN_PREFIXES) or filename.endswith(_HIDDEN_SUFFIXES)

@@ -5,7 +5,6 @@ What a C library or a child process writes goes straight to the descriptor, with
 """
 
 import contextlib
-import functools
 import io
 import json
 import os
@@ -13,10 +12,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
-if TYPE_CHECKING:
-    import logging
+from hotdesk.base.import_hooks import after_import, replacing
 
 IS_JSON = os.environ.get("_HOTDESK_LOG_FORMAT") == "json"
 
@@ -41,8 +39,6 @@ def start() -> None:
     # These references keep the streams open if user code wraps `sys.stdout.buffer` again.
     sys.__stdout__, sys.__stderr__ = sys.stdout, sys.stderr  # type: ignore[misc, assignment]
     if IS_JSON:
-        from hotdesk.base.import_hooks import after_import
-
         after_import("logging", _capture_levels)
 
 
@@ -83,15 +79,13 @@ def _replace(stream: TextIO) -> TextIO:
 def _capture_levels(logging: Any) -> None:
     original = logging.StreamHandler.emit
 
-    @functools.wraps(original)
-    def emit(handler: object, record: "logging.LogRecord") -> None:
+    @replacing(logging.StreamHandler, "emit")
+    def emit(handler: object, record: Any) -> None:
         _thread.fields = {"level": record.levelname.lower(), "logger": record.name}
         try:
             original(handler, record)
         finally:
             _thread.fields = None
-
-    logging.StreamHandler.emit = emit
 
 
 def _as_object(line: bytes) -> dict[str, Any] | None:

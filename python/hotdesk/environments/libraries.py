@@ -1,5 +1,6 @@
 """Tells libraries, which a template may import, from the code that each replica runs for itself."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -73,7 +74,12 @@ def folders() -> list[str]:
 
 @functools.cache
 def _package_folders() -> list[str]:
-    return [os.path.abspath(folder) for folder in _initial_path if _has_installed_packages(folder)]
+    found = []
+    for folder in _initial_path:
+        with contextlib.suppress(OSError):
+            if any(name.endswith(".dist-info") for name in os.listdir(folder)):
+                found.append(os.path.abspath(folder))
+    return found
 
 
 @functools.cache
@@ -91,13 +97,6 @@ def _is_installed(location: str) -> bool:
         )
 
     return depth([*folders(), *_own_folders()]) > depth(importing.users_folders)
-
-
-def _has_installed_packages(folder: str) -> bool:
-    try:
-        return any(name.endswith(".dist-info") for name in os.listdir(folder))
-    except OSError:
-        return False
 
 
 def _locations(package: str) -> list[str]:

@@ -72,9 +72,7 @@ def _read_with_adapter(target: spec.Target) -> spec.Manifest:
             return manifest
     text = target.text
     if not os.path.exists(text):
-        if path := importing.find_file(
-            text, target.app_dir
-        ):  # Perhaps a service with a syntax error.
+        if path := importing.find_file(text, target.app_dir):  # Its syntax may be wrong.
             raise UserError(f"hotdesk finds no app in {path}. Name the app, as in {text}:app")
         raise _not_a_target(f"there is no file or folder {text!r}")
     if text.endswith(".py") and os.path.isfile(text):

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -176,7 +176,7 @@ class ServicesCode:
         async with (
             _http.serve(app, service, traffic, route_prefix=prefix, is_public=is_entry) as served,
             tasks.running(methods),
-            _tunnel.Callee(served) as callee,
+            aclosing(_tunnel.Callee(served)) as callee,
         ):
 
             async def answer(route: calls.Route, args: Any, kwargs: Any) -> Any:

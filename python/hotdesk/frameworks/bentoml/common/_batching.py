@@ -32,47 +32,41 @@ class _Part:
     waiting_since_ns: int | None  # None if the part may wait for any time.
 
 
+@dataclass(eq=False)
 class BatchedMethod:
     """A method whose callers each pass some rows, and get back the results of those rows.
 
     A batch that fails is not retried, since the method may have changed its rows.
     """
 
-    def __init__(
-        self,
-        invoke: Invoke,
-        *,
-        name: str,
-        rows_max: int,
-        wait_max_ms: float,
-        dimensions: tuple[int, int],
-        traffic: Traffic | None,
-    ) -> None:
-        self._invoke, self._name = invoke, name
-        self._rows_max = rows_max
-        self._wait_max_ns = wait_max_ms * 1e6
-        self._busy_until_ns = 0
-        self._busy_since_ns = 0
-        self._in_dimension, self._out_dimension = dimensions
-        self._traffic = traffic
-        self._batcher = Batcher(self._run, name=name, rows_max=rows_max)
+    invoke: Invoke
+    name: str
+    rows_max: int
+    wait_max_ms: float
+    dimensions: tuple[int, int]  # Along which arguments, and results, have their rows.
+    traffic: Traffic | None
+
+    def __post_init__(self) -> None:
+        self._in_dimension, self._out_dimension = self.dimensions
+        self._busy_since_ns = self._busy_until_ns = 0  # The latest run of batches with no long gap.
+        self._batcher = Batcher(self._run, name=self.name, rows_max=self.rows_max)
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments: Arguments = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
         counts = {_count_rows(value, self._in_dimension) for value in arguments.values()}
         if None in counts or not counts:
-            return await self._invoke(*args, **kwargs)
+            return await self.invoke(*args, **kwargs)
         if len(counts) > 1:
             raise ValueError("All batchable arguments must have the same batch size.")
 
         rows, group = counts.pop() or 0, self._group_of(arguments)
-        if rows <= self._rows_max:
+        if rows <= self.rows_max:
             request = requests.current.get()
             arrived_ns = request.arrived_ns if request else time.monotonic_ns()
             return await self._submit(_Part(arguments, rows, arrived_ns), group)
 
         # Split a large request. Its parts wait for each other, so they are never shed.
-        edges = [*range(0, rows, self._rows_max), rows]
+        edges = [*range(0, rows, self.rows_max), rows]
         cuts = [_private.cut(value, edges, self._in_dimension) for value in arguments.values()]
         parts = [
             _Part(dict(zip(arguments, values, strict=True)), end - start, None)
@@ -125,7 +119,7 @@ class BatchedMethod:
         if part.waiting_since_ns is None:
             return False
         waited_ns = self._busy_until_ns - max(part.waiting_since_ns, self._busy_since_ns)
-        return waited_ns > self._wait_max_ns
+        return waited_ns > self.wait_max_ms * 1e6
 
     async def _run_joined(self, parts: list[_Part]) -> list[Any]:
         edges = [0, *itertools.accumulate(part.rows for part in parts)]
@@ -133,11 +127,11 @@ class BatchedMethod:
             key: _private.join([part.arguments[key] for part in parts], self._in_dimension)
             for key in parts[0].arguments
         }
-        if self._traffic:
-            self._traffic.record_batch(self._name, edges[-1])
+        if self.traffic:
+            self.traffic.record_batch(self.name, edges[-1])
         args = [value for key, value in joined.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in joined.items() if isinstance(key, str)}
-        return self._cut_result(await self._invoke(*args, **kwargs), edges)
+        return self._cut_result(await self.invoke(*args, **kwargs), edges)
 
     def _cut_result(self, result: Any, edges: list[int]) -> list[Any]:
         """Splits a result among callers. One caller's is cut too, to reset a frame's index."""
@@ -154,7 +148,7 @@ class BatchedMethod:
             if (found := _count_rows(each, self._out_dimension)) != rows:
                 what = f"a {type(each).__name__}" if found is None else f"{found} rows"
                 raise ValueError(
-                    f"{self._name} gave {what} for a batch of {rows} rows. A batchable method must "
+                    f"{self.name} gave {what} for a batch of {rows} rows. A batchable method must "
                     "give a list or an array with one result for each row"
                 )
 

@@ -1,5 +1,6 @@
 """Wraps BentoML's Starlette app, in place of uvicorn and of BentoML's slower middleware."""
 
+import functools
 import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -24,7 +25,7 @@ async def serve(
     _private.drop_own_middleware(app, service)
     async with lifespan(app) as state:
         inner = old_starlette.accommodate(app, route_prefix)
-        inner = behind_proxy(_refusing_pickles(inner)) if is_public else inner
+        inner = behind_proxy(functools.partial(_refuse_pickles, inner)) if is_public else inner
         yield Service(
             app=_observed(inner, traffic),
             state=state,
@@ -33,16 +34,12 @@ async def serve(
         )
 
 
-def _refusing_pickles(app: AsgiApp) -> AsgiApp:
-    """Refuses pickled bodies. Older BentoML would load one, and the newest stores a task's."""
-
-    async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
-        for name, value in scope["headers"]:
-            if name == b"content-type" and b"+pickle" in value and scope["type"] == "http":
-                return await JSONResponse(_PICKLE_REFUSAL, 415)(scope, receive, send)
-        await app(scope, receive, send)
-
-    return refuse
+async def _refuse_pickles(app: AsgiApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Older BentoML would load a pickled body, and the newest stores one that a task is sent."""
+    for name, value in scope["headers"]:
+        if name == b"content-type" and b"+pickle" in value and scope["type"] == "http":
+            return await JSONResponse(_PICKLE_REFUSAL, 415)(scope, receive, send)
+    await app(scope, receive, send)
 
 
 def _observed(app: AsgiApp, traffic: Traffic | None) -> AsgiApp:

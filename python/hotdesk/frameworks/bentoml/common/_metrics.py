@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from hotdesk.base.import_hooks import replacing
 from hotdesk.worker import calls
 from hotdesk.worker.replica import metrics
 
@@ -114,12 +115,10 @@ def mirror(module: Any) -> None:
 def _after(kind: type, name: str, then: Callable[..., None]) -> None:
     original = getattr(kind, name)
 
-    @functools.wraps(original)
+    @replacing(kind, name)
     def both(*args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         then(*args, **kwargs)
-
-    setattr(kind, name, both)
 
 
 def _mirror_of(kind: type, metric: Any, suffix: str = "", **shape: Any) -> Any:

@@ -70,10 +70,7 @@ class Callee:
         self._service = service
         self._unfinished: set[asyncio.Task[None]] = set()  # Background work may outlive a reply.
 
-    async def __aenter__(self) -> "Callee":
-        return self
-
-    async def __aexit__(self, *_: Any) -> None:
+    async def aclose(self) -> None:
         await asyncio.gather(*self._unfinished, return_exceptions=True)
 
     async def answer(self, route: calls.Route, request: Request) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from hotdesk.base.import_hooks import replacing
 from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task, length_of
 from hotdesk.worker.batching import proof, rules
 from hotdesk.worker.batching.rules import Unsafe
@@ -71,7 +72,7 @@ class Checked:
     def _record(self, model: Any, name: str) -> None:
         original = getattr(model, name)
 
-        @functools.wraps(original)
+        @replacing(model, name)
         def record(*args: Any, **kwargs: Any) -> Any:
             batches = self._recording
             if batches is None or not (batch := self._describe(model, original, kwargs)):
@@ -81,8 +82,6 @@ class Checked:
             if batch.forward and len(batches) == 1:  # The outputs of all might not fit in memory.
                 batch.outputs.extend(proof.tensors_in(output))
             return output
-
-        setattr(model, name, record)
 
     def _describe(
         self, model: Any, method: Callable[..., Any], arguments: dict[str, Any]

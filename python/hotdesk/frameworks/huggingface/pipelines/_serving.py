@@ -53,7 +53,6 @@ class _Predictor:
         self._checked = Checked(task) if rows_max > 1 else None
         self._has_logged_off = False
         self._running: list[_Row] = []
-        self._is_abandoned = False
         # These modules are called for each token or diffusion step, so a batch can stop there.
         for module in {task.network, *task.models()}:
             module.register_forward_pre_hook(self._stop_if_abandoned)
@@ -166,7 +165,6 @@ class _Predictor:
             )
         except asyncio.CancelledError:
             row.is_wanted = False
-            self._update_abandoned()
             raise
 
     def _may_batch(self) -> bool:
@@ -180,16 +178,12 @@ class _Predictor:
 
     async def _run(self, batch: list[_Row]) -> list[Any]:
         self._running = batch
-        self._update_abandoned()
         try:
             loop, compute = asyncio.get_running_loop(), functools.partial(self._compute, batch)
             return await loop.run_in_executor(self._thread, batcher.contained, compute)
         finally:
             self._running = []
             self._may_batch()
-
-    def _update_abandoned(self) -> None:
-        self._is_abandoned = not any(row.is_wanted for row in self._running)
 
     # ---- On the model's thread ----
 
@@ -203,5 +197,5 @@ class _Predictor:
             return [None] * len(batch)
 
     def _stop_if_abandoned(self, _module: Any, _arguments: Any) -> None:
-        if self._is_abandoned:
+        if not any(row.is_wanted for row in self._running):
             raise _Abandoned
