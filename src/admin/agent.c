@@ -55,18 +55,13 @@ static uint32_t count_in_transit(struct agent *agent)
     return agent->in_transit;
 }
 
-static bool cannot_grow(enum plan_why why)
-{
-    return why == WHY_NO_GAIN || why == WHY_NO_CORES || why == WHY_NO_SEAT ||
-           why == WHY_NO_HOST_MEMORY;
-}
-
 static struct advertised_capacity find_capacity(struct agent *agent,
                                                 const struct deployment *ingress)
 {
     const struct spec_deployment *spec = ingress->spec;
     const struct plan_deployment *planned = ingress->planned;
     const struct queue *queue = &ingress->dispatch.queue;
+    enum plan_why why = planned->wait.why;
     const struct job *oldest = queue_oldest(queue);
     uint32_t slots = spec->lanes[spec->lane_count - 1].slots; /* The last lane runs inference. */
     struct advertised_facts facts = {
@@ -79,7 +74,8 @@ static struct advertised_capacity find_capacity(struct agent *agent,
         .oldest_ns = oldest ? uv_hrtime() - oldest->arrived_ns : 0,
         .scaling = &planned->resources.scaling,
         .present = plan_present(planned),
-        .cannot_grow = cannot_grow(planned->wait.why),
+        .cannot_grow = why == WHY_NO_GAIN || why == WHY_NO_CORES || why == WHY_NO_SEAT ||
+                       why == WHY_NO_HOST_MEMORY,
         .is_awake = true,
         .in_transit = count_in_transit(agent),
     };
@@ -204,17 +200,6 @@ void agent_init(struct agent *agent, uv_loop_t *loop, const struct ingress *ingr
     uv_timer_init(loop, &agent->notice);
 }
 
-/* If the process is killed, its connections must not close before its port does: the balancer would
- * answer each by sending the next request, which would be accepted and then lost. Linux releases a
- * dead process's files from the highest descriptor down, so the port gets a second, high one. */
-static void copy_public_port(struct agent *agent)
-{
-    int high = (int)units_min((uint64_t)getdtablesize() - 1, PORT_COPY_FD_MAX), fd;
-
-    if (!uv_fileno(&agent->ingress->listener.socket.handle, &fd))
-        agent->port_copy_fd = fcntl(fd, F_DUPFD_CLOEXEC, high);
-}
-
 static void close_port_copy(struct agent *agent)
 {
     if (agent->port_copy_fd >= 0)
@@ -224,10 +209,15 @@ static void close_port_copy(struct agent *agent)
 
 int agent_open(struct agent *agent, const char *host, uint16_t port)
 {
-    int fd = listener_bind_socket(host, port);
+    int fd = listener_bind_socket(host, port), public_fd;
     int error = fd < 0 ? fd : uv_tcp_open(&agent->socket, fd);
 
-    copy_public_port(agent);
+    /* If the process is killed, its connections must not close before its public port does: the
+     * balancer would answer each by sending the next request, which would be accepted and lost.
+     * Linux closes files from the highest descriptor down, so the port gets a second, high one. */
+    int high = (int)units_min((uint64_t)getdtablesize() - 1, PORT_COPY_FD_MAX);
+    if (!uv_fileno(&agent->ingress->listener.socket.handle, &public_fd))
+        agent->port_copy_fd = fcntl(public_fd, F_DUPFD_CLOEXEC, high);
     return error ? error : uv_listen((uv_stream_t *)&agent->socket, SOMAXCONN, on_connection);
 }
 

@@ -37,12 +37,11 @@ static void add_deployment(json_t *all, struct deployment *deployment, uint64_t 
     add_to(figures, "host_bytes", (double)deployment_host_bytes(deployment));
 
     struct totals totals = meter_sum(meter, MS(PERIOD_MS), now_ns);
-    if (totals.latency.count) {
-        json_object_set_new(figures, "p50",
-                            json_real(units_seconds(histogram_quantile_ns(&totals.latency, 0.5))));
-        json_object_set_new(figures, "p99",
-                            json_real(units_seconds(histogram_quantile_ns(&totals.latency, 0.99))));
-    }
+    if (totals.latency.count)
+        json_object_update_new(
+            figures,
+            json_pack("{sf sf}", "p50", units_seconds(histogram_quantile_ns(&totals.latency, 0.5)),
+                      "p99", units_seconds(histogram_quantile_ns(&totals.latency, 0.99))));
 }
 
 static json_t *describe_gpu(const struct deployments *deployments, unsigned index)

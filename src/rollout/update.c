@@ -221,14 +221,6 @@ static char *reuse_descriptions(struct update *update)
     return error;
 }
 
-static bool has_imports(const struct spec *spec)
-{
-    for (size_t i = 0; i < spec->app_count; i++)
-        if (!spec->apps[i].description)
-            return true;
-    return false;
-}
-
 /* Unloads old versions to free memory for the import, at most once. Returns whether it began. */
 static bool begin_making_room(struct update *update, enum import_shortage shortage)
 {
@@ -290,7 +282,10 @@ static char *begin_import(struct update *update)
     if (error || begin_making_room(update, IMPORT_LACKS_HOST))
         return error;
     share_cores(update);
-    if (has_imports(spec))
+    bool has_imports = false;
+    for (size_t i = 0; i < spec->app_count; i++)
+        has_imports |= !spec->apps[i].description;
+    if (has_imports)
         log_info("importing %s", update->request.settings.target);
     load_import(&update->load);
     return NULL;

@@ -73,7 +73,7 @@ static void stop(struct server *server, int exit_status)
 
 /* Logs a libuv error with its remedy, and returns whether there was none. `flags` is the prefix of
  * the flags that set this port. */
-static bool succeeds(int error, const char *host, unsigned port, const char *flags)
+static bool check_bind(int error, const char *host, unsigned port, const char *flags)
 {
     if (error == UV_EADDRINUSE)
         log_error("port %u on %s is in use. Stop what is using it, or choose another with %sport",
@@ -135,7 +135,7 @@ static bool open_admin(struct server *server)
         error = listener_bind(&server->admin.port, host, 0);
         log_info("port %u is in use, so the admin port is %u", port, server->admin.port.port);
     }
-    return succeeds(error ? error : listener_open(&server->admin.port), host, port, "--admin-");
+    return check_bind(error ? error : listener_open(&server->admin.port), host, port, "--admin-");
 }
 
 static bool open_agent(struct server *server)
@@ -145,8 +145,8 @@ static bool open_agent(struct server *server)
 
     /* The public port does not listen yet, so the kernel would not report a clash. */
     if (port == server->ingress.listener.port)
-        return succeeds(UV_EADDRINUSE, host, port, "--agent-");
-    return !port || succeeds(agent_open(&server->agent, host, port), host, port, "--agent-");
+        return check_bind(UV_EADDRINUSE, host, port, "--agent-");
+    return !port || check_bind(agent_open(&server->agent, host, port), host, port, "--agent-");
 }
 
 /* Reads the API keys, binds the public port, and opens the admin and agent ports. */
@@ -156,7 +156,7 @@ static bool bind_ports(struct server *server)
     struct listener *listener = &server->ingress.listener;
 
     if (!ingress_configure(&server->ingress, spec) ||
-        !succeeds(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
+        !check_bind(listener_bind(listener, spec->host, spec->port), spec->host, spec->port, "--"))
         return false;
     server->rollout.url = alloc_format(strchr(spec->host, ':') ? "http://[%s]:%u" : "http://%s:%u",
                                        spec->host, listener->port);
@@ -168,7 +168,7 @@ static bool open_public(struct server *server)
     struct listener *listener = &server->ingress.listener;
 
     return listener->is_open ||
-           succeeds(listener_open(listener), server->deployments.spec.host, listener->port, "--");
+           check_bind(listener_open(listener), server->deployments.spec.host, listener->port, "--");
 }
 
 /* ---- Starting ---- */

@@ -46,25 +46,16 @@ void exposition_add_value(struct buffer *out, const char *name, struct bytes lab
         buffer_add_format(out, "%s %.15g\n", name, value);
 }
 
-/* Writes enough digits to round-trip, since 0.3 and 0.1 + 0.2 may both be bounds. */
-static void add_bound(struct buffer *out, double bound)
-{
-    char text[32];
-    int digits = 15;
-
-    do
-        snprintf(text, sizeof text, "%.*g", digits, bound);
-    while (strtod(text, NULL) != bound && ++digits <= 17);
-    buffer_add(out, isinf(bound) ? BYTES("+Inf") : bytes_from(text));
-}
-
 void exposition_add_bucket(struct buffer *out, const char *name, struct bytes labels, double bound,
                            double count)
 {
-    buffer_add_format(out, "%s_bucket{%.*s%sle=\"", name, BYTES_ARGS(labels),
-                      labels.size ? "," : "");
-    add_bound(out, bound);
-    buffer_add_format(out, "\"} %.15g\n", count);
+    char text[32] = "+Inf";
+
+    /* Use enough digits to round-trip, since 0.3 and 0.1 + 0.2 may both be bounds. */
+    for (int digits = 15; digits <= 17 && strtod(text, NULL) != bound; digits++)
+        snprintf(text, sizeof text, "%.*g", digits, bound);
+    buffer_add_format(out, "%s_bucket{%.*s%sle=\"%s\"} %.15g\n", name, BYTES_ARGS(labels),
+                      labels.size ? "," : "", text, count);
 }
 
 void exposition_end_histogram(struct buffer *out, const char *name, struct bytes labels,

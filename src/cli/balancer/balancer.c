@@ -14,14 +14,11 @@ static const struct usage usage = {.command = "balancer"};
 
 static bool is_ipv6(struct bytes host)
 {
-    char text[INET6_ADDRSTRLEN] = {0};
-    struct in6_addr address;
+    char text[INET6_ADDRSTRLEN];
+    int size = 0;
 
-    if (host.size < 2 || host.size - 2 >= sizeof text || host.data[0] != '[' ||
-        host.data[host.size - 1] != ']')
-        return false;
-    memcpy(text, host.data + 1, host.size - 2);
-    return inet_pton(AF_INET6, text, &address) == 1;
+    sscanf(host.data, "[%45[^]]]%n", text, &size);
+    return size && (size_t)size == host.size && inet_pton(AF_INET6, text, &(struct in6_addr){0});
 }
 
 /* A name may not start with an underscore, which HAProxy would take for an SRV record. */

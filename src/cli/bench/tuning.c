@@ -14,15 +14,6 @@ static bool has_tried(const struct tuning *tuning, const struct tuning_trial *wa
     return false;
 }
 
-static size_t count_on(const struct tuning *tuning, bool on_gpu)
-{
-    size_t count = 0;
-
-    for (size_t i = 0; i < tuning->count; i++)
-        count += tuning->trials[i].on_gpu == on_gpu;
-    return count;
-}
-
 const struct tuning_trial *tuning_best_on(const struct tuning *tuning, bool on_gpu)
 {
     const struct tuning_trial *best = NULL;
@@ -70,6 +61,6 @@ bool tuning_next(const struct tuning *tuning, struct tuning_trial *next)
     if (!tuning->has_gpu)
         return next_on(tuning, false, next);
 
-    bool gpus_turn = count_on(tuning, true) <= count_on(tuning, false);
+    bool gpus_turn = !tuning->count || !tuning->trials[tuning->count - 1].on_gpu;
     return next_on(tuning, gpus_turn, next) || next_on(tuning, !gpus_turn, next);
 }

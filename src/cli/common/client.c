@@ -7,7 +7,6 @@
 #include "cli/common/reply_reader.h"
 
 #include <dirent.h>
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
