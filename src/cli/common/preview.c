@@ -30,7 +30,6 @@ static bool load_and_print(const struct settings *settings, preview_print *print
         log_error("%s", load.error);
     bool is_ok = load.state == LOAD_DONE && print(&load, out, context);
     load_fini(&load);
-    launcher_fini(&launcher);
     gpus_fini(&gpus);
     processes_stop(&processes);
     uv_run(loop, UV_RUN_DEFAULT);
