@@ -78,6 +78,12 @@ target_link_libraries(_native PRIVATE policy worker python_headers)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS _native DESTINATION hotdesk/worker)
 
+# A replica in C, for tests/test_c_replica.py, which also runs on the editable build.
+if(HOTDESK_TESTS OR SKBUILD_STATE STREQUAL editable)
+  add_executable(echo_replica tests/replicas/echo.c)
+  target_link_libraries(echo_replica PRIVATE worker)
+endif()
+
 if(HOTDESK_TESTS)
   include(cmake/tests.cmake)
 endif()

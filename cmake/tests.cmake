@@ -17,10 +17,6 @@ foreach(source IN LISTS tests)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
 
-# A replica in C, for tests/test_c_replica.py.
-add_executable(echo_replica tests/replicas/echo.c)
-target_link_libraries(echo_replica PRIVATE worker)
-
 # The simulated NVIDIA driver, under both of the names that the real one has.
 set(simgpu_folder ${CMAKE_BINARY_DIR}/simgpu)
 file(GLOB sources CONFIGURE_DEPENDS tests/simgpu/*.c)

@@ -1,21 +1,18 @@
 """A replica written in C, on src/worker alone, serves as a Python one does."""
 
 import os
-from pathlib import Path
 
 import pytest
 from commands import deploy_command
-from harness import Project, begin_reply, head, is_alive, open_files, wait_for
+from harness import IS_SANITIZED, ROOT, Project, begin_reply, head, is_alive, open_files, wait_for
 from hotdesk import spec
 from puppet import Puppet
 
-ECHO = Path(__file__).parent.parent / "build/sanitized/echo_replica"  # From replicas/echo.c.
+# Built from replicas/echo.c.
+ECHO = ROOT / "build" / ("sanitized" if IS_SANITIZED else "main") / "echo_replica"
 PIECE_BYTES = 64 << 10
 
-pytestmark = [
-    pytest.mark.skipif(not ECHO.exists(), reason="`./dev test` builds the echo replica"),
-    pytest.mark.xdist_group("c_replica"),
-]
+pytestmark = pytest.mark.xdist_group("c_replica")
 
 
 def serve(project, **options):
@@ -63,7 +60,7 @@ def test_a_stream_waits_for_credit_and_keeps_its_order(server):
     assert body == b"".join(bytes([number]) * PIECE_BYTES for number in range(256))
 
 
-def test_slots_limit_it_and_a_client_that_leaves_frees_one(server):
+def test_slots_limit_its_requests_and_a_client_that_leaves_frees_one(server):
     before = counts(server)["cancelled"]
     held = [hold(server), hold(server)]
     waiting = server.later("GET", "/program/counts")
@@ -95,7 +92,7 @@ def test_several_replicas_share_the_queue_and_drain_cleanly(project):
     assert "warning" not in server.log()
 
 
-def test_one_that_fails_its_health_checks_is_replaced(project):
+def test_a_replica_that_fails_its_health_checks_is_replaced(project):
     server = serve(project, health_check_period_s=0.05)
     pid = server.get("/program/sicken").headers["X-Pid"]
     server.wait_for_text("the echo is sick")

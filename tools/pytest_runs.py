@@ -53,7 +53,7 @@ def _for_our_programs() -> dict[str, str]:
     # runtime reads the file named for the program it is in, if there is one.
     folder = SANITIZED / "options"
     folder.mkdir(exist_ok=True)
-    for program in "hotdesk", "hotdesk-keeper":
+    for program in "hotdesk", "hotdesk-keeper", "echo_replica":
         (folder / program).write_text("detect_leaks=1")
     return {
         "ASAN_OPTIONS": f"detect_leaks=0:include_if_exists='{folder}/%b'",
