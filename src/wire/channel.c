@@ -9,8 +9,7 @@
 
 enum {
     READ_BYTES = 256 << 10,
-    KEPT_BYTES = 4 *
-        READ_BYTES,       /* Enough for any reply. An app's description may need more, once. */
+    KEPT_BYTES = 1 << 20, /* The largest input buffer that is kept. Any reply's frames fit. */
     DRAIN_READS_MAX = 64, /* Far more than a socket holds: it bounds a peer that keeps writing. */
 };
 
@@ -54,7 +53,7 @@ static void flush(struct channel *channel)
         if (written == -EAGAIN)
             break;
         if (written < 0) {
-            /* Reading finds what the peer sent before this, and then the end. */
+            /* The reader still gets what the peer has sent, and then end-of-file. */
             shutdown(channel->fd, SHUT_RDWR);
             drop_output(channel);
             break;
@@ -95,7 +94,7 @@ static void deliver(struct channel *channel, const struct wire_frame *frame)
     json_decref(message);
 }
 
-/* Returns whether there may be more. */
+/* Reads once and delivers the whole frames. Returns whether there may be more. */
 static bool read_once(struct channel *channel)
 {
     ssize_t got = wire_read(channel->fd, &channel->input, READ_BYTES, NULL);

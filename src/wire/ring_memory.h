@@ -34,7 +34,7 @@ enum ring_flag {
 struct ring_entry {
     uint64_t id;
     uint64_t order;            /* The order of arrival, across lanes. */
-    _Atomic uint64_t excluded; /* The ring_consumer_bit()s of those who may not claim it now. */
+    _Atomic uint64_t excluded; /* The ring_consumer_bit()s of consumers that may not claim it. */
     uint32_t flags, size;
     char payload[RING_PAYLOAD_BYTES];
 };

@@ -22,7 +22,7 @@ enum wire_type {
     /* To a replica. */
     WIRE_NOTIFY,  /* The ring may have a request for this consumer. */
     WIRE_REQUEST, /* The answer to WIRE_FETCH. */
-    WIRE_CANCEL,  /* Has a payload if the cause is a disconnect, after which it may run on. */
+    WIRE_CANCEL,  /* Has a payload if the client left, in which case the request may run on. */
     WIRE_CREDIT,  /* A uint64_t: this many bytes of the reply have reached the client's socket. */
     WIRE_MESSAGE, /* A piece of a WebSocket client's message. The replica grants the credit. */
 
@@ -30,7 +30,7 @@ enum wire_type {
     WIRE_RING_CHANGED, /* The core should refill the ring, or notify other consumers. */
     WIRE_FETCH,        /* Asks for a claimed request that was too large for the ring. */
     WIRE_REPLY,
-    WIRE_FAILED,   /* The app ended before its reply did, or before its threads. */
+    WIRE_FAILED,   /* The app raised or returned before its reply, or its threads, had ended. */
     WIRE_ENDED,    /* A failed or cancelled request has stopped running. */
     WIRE_ANNOUNCE, /* A `struct wire_announcement`. */
 };

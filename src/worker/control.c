@@ -1,4 +1,5 @@
-/* The standard control conversation. docs/internals.md lists the messages. */
+/* Answers the core's control messages for a replica written in C.
+ * docs/internals.md lists the messages. */
 #include "worker/worker.h"
 
 #include "base/alloc.h"
@@ -11,6 +12,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+/* CUT: the core has cut the drain short, so running requests are not waited for. */
 enum state { SERVING, QUIESCING, QUIESCED, DRAINING, CUT };
 
 static struct {
@@ -21,25 +23,18 @@ static struct {
     uint64_t check_period_ns, check_due_ns;
 } control;
 
-/* Takes `message`. */
-static void send_message(json_t *message)
+/* Sends a control message, with an "error" unless that is NULL. */
+static void send_op(const char *op, const char *error)
 {
-    char *text = json_dumps(message, JSON_COMPACT);
+    json_t *message = json_pack("{ss ss*}", "op", op, "error", error);
 
+    if (!message)
+        message = json_pack("{ss ss}", "op", op, "error", "an error whose text is not UTF-8");
+    char *text = json_dumps(message, JSON_COMPACT);
     if (!text || wire_send_control(WIRE_FD, bytes_from(text)))
         _exit(EXIT_FAILURE);
     free(text);
     json_decref(message);
-}
-
-/* `error` may be NULL. */
-static void send_op(const char *op, const char *error)
-{
-    json_t *text = json_string(error);
-
-    if (error && !text)
-        text = json_string("an error whose text is not UTF-8");
-    send_message(json_pack("{ss so*}", "op", op, "error", text));
 }
 
 static void exit_on(const char *error)
@@ -50,31 +45,27 @@ static void exit_on(const char *error)
     }
 }
 
-static bool is_op(const json_t *message, const char *name)
-{
-    const char *op = json_string_value(json_object_get(message, "op"));
-    return op && !strcmp(op, name);
-}
-
 static void on_control(struct worker *worker, struct bytes json)
 {
     json_t *message = json_loadb(json.data, json.size, 0, NULL);
+    const char *op = "";
 
+    json_unpack(message, "{ss}", "op", &op);
     if (control.app->on_control)
         control.app->on_control(worker, json);
-    if (is_op(message, "stopping")) {
+    if (!strcmp(op, "stopping")) {
         control.is_stopping = true;
-    } else if (is_op(message, "cut")) {
+    } else if (!strcmp(op, "cut")) {
         control.state = CUT;
-    } else if (is_op(message, "configure")) {
+    } else if (!strcmp(op, "configure")) {
         send_op("configured", NULL);
-    } else if (is_op(message, "keep_serving")) {
+    } else if (!strcmp(op, "keep_serving")) {
         worker->claims_max = 0;
-    } else if (is_op(message, "drain") && control.state < DRAINING) {
+    } else if (!strcmp(op, "drain") && control.state < DRAINING) {
         control.state = DRAINING;
-    } else if (is_op(message, "quiesce") && control.state < DRAINING) {
+    } else if (!strcmp(op, "quiesce") && control.state < DRAINING) {
         control.state = QUIESCING;
-    } else if (is_op(message, "resume") && control.state < DRAINING) {
+    } else if (!strcmp(op, "resume") && control.state < DRAINING) {
         control.state = SERVING;
         send_op("awake", NULL);
     }

@@ -239,7 +239,7 @@ void worker_end(struct worker_request *request)
 
 /* ---- Replies ---- */
 
-/* Needs no validation: the core refuses a Content-Length that is not a number. */
+/* Returns the Content-Length, unvalidated: the core refuses one that is not a number. */
 static uint64_t declared_length(int64_t status, struct bytes headers)
 {
     struct bytes name, value;
@@ -291,7 +291,7 @@ int worker_reply(struct worker_request *request, int64_t status, struct buffer *
         return 0;
 
     /* A stream's first piece may take long, so its head goes now. A stream may also never end, so
-     * it cannot keep the worker to itself. */
+     * it no longer runs alone. */
     send_piece(request, BYTES(""), false);
     if (request->worker->is_exclusive) {
         request->worker->is_exclusive = false;

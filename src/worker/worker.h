@@ -36,7 +36,7 @@ struct worker_request {
     struct worker *worker;
     uint64_t id, claimed_ns;
     unsigned lane;
-    uint64_t unread_bytes; /* Left in a body that was spilled to a file; see worker_read_body(). */
+    uint64_t unread_bytes; /* The rest of a body that is in a file; see worker_read_body(). */
     enum worker_reply_state reply;
     bool is_abandoned; /* The core has cancelled the request, and discards its reply. */
 
@@ -69,9 +69,8 @@ struct worker_callbacks {
     void (*on_claimable)(struct worker *worker); /* worker_claim() may now succeed. */
     void (*on_blocking)(struct worker *worker, bool is_blocked); /* Around a write that waits. */
 
-    /* Only for worker_start(). Each returns NULL or an error text. `json` is the "serve" message.
-     */
-    const char *(*load)(struct bytes json);
+    /* Only for worker_start(). Each returns NULL or an error text. */
+    const char *(*load)(struct bytes serve_json);
     const char *(*check_health)(void);
 };
 
@@ -90,15 +89,15 @@ struct worker {
     /* Private. */
     struct consumer_status *status;
     uint32_t used_slots[WORKER_LANES_MAX], pauses[WORKER_LANES_MAX];
-    bool is_exclusive, was_notified;
-    struct worker_request claimed; /* The last claim, until worker_accept() copies it. */
+    bool is_exclusive, was_notified; /* See RING_ALONE and `struct ring_capacity`. */
+    struct worker_request claimed;   /* The last claim, until worker_accept() copies it. */
     struct buffer input;
     int passed_fd;
     struct worker_request *buckets[WORKER_BUCKETS]; /* Accepted requests, by id. */
     struct ring_entry entry;
 };
 
-/* ---- The standard control conversation, for one worker in a process ---- */
+/* ---- Start, health, park and drain, for a process with one worker (control.c) ---- */
 
 /* Waits for the "serve" message, calls `load`, and reports that the replica is awake. After a
  * failure it reports the error and exits. on_control sees each later message before the library. */
@@ -148,7 +147,7 @@ int worker_write(struct worker_request *request, struct bytes body, bool is_last
 /* Whether a stream is so far ahead of its client that it must wait for on_credit or on_cancel. */
 bool worker_needs_credit(const struct worker_request *request);
 
-/* Lets the core send so many more bytes to on_message. */
+/* Lets the core send `size_bytes` more of a WebSocket's messages to on_message. */
 void worker_grant_credit(struct worker_request *request, uint64_t size_bytes);
 
 /* Makes the core answer 500, or cut a reply that has started. */

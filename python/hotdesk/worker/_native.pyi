@@ -53,7 +53,7 @@ class Consumer:
     def __init__(
         self,
         *,
-        loop: asyncio.AbstractEventLoop,
+        call_soon: Callable[..., asyncio.Handle],  # The loop's own.
         socket_fd: int,
         ring_fd: int,
         ring_index: int,
@@ -72,7 +72,8 @@ class Consumer:
         """Must replace the loop's own `call_soon`."""
     def when_quiet(self, callback: Callable[[], None], /) -> None:
         """Calls back once, when the loop has nothing ready to run, and before the next claim."""
-    def has_siblings(self) -> bool: ...
+    def has_siblings(self) -> bool:
+        """Whether the deployment has another consumer that may claim."""
     def count_waiting_in_lane_of(self, request: Request, /) -> int: ...
     def claim_from_lane_of(self, request: Request, /) -> bool:
         """Claims a request if that lane has one, even if another consumer is idle."""
@@ -88,9 +89,10 @@ class BatchPolicy:
     def cancel(self, number: int, /) -> None: ...
     def is_full(self) -> bool: ...
     def wait_s(self) -> float | None: ...
-    def choose(self) -> list[int]: ...
-    def start(self, count: int, /) -> tuple[int, int, int]:
-        """Starts the first `count` calls that `choose` returned. Returns a ticket for `finish`."""
+    def choose(self) -> bytes:
+        """Returns the numbers of the next batch's calls, as 64-bit integers."""
+    def start(self, numbers: bytes, /) -> tuple[int, int, int]:
+        """Starts a prefix of what `choose` returned. Returns a ticket for `finish`."""
     def finish(
         self, ticket: tuple[int, int, int], has_failed: bool, ran_out: bool, unclaimed: int, /
     ) -> None: ...

@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from hotdesk.base import errors, texts
 from hotdesk.worker import _control, _gpu, _gpu_errors, _native, _thread_counts, requests
@@ -43,11 +43,7 @@ class _Call(Generic[_I, _O]):
     result: asyncio.Future[_O]
 
 
-class _Failure(NamedTuple):
-    """A run that raised."""
-
-    call_count: int
-    is_out_of_memory: bool
+_Failure = tuple[int, bool]  # A run that raised: its calls, and whether it ran out of memory.
 
 
 class Batcher(Generic[_I, _O]):
@@ -191,9 +187,9 @@ class Batcher(Generic[_I, _O]):
         return bool(self._consumer and request and self._consumer.claim_from_lane_of(request))
 
     def _start(self) -> None:
-        numbers = self._policy.choose()
-        del numbers[self._count_fitting([self._waiting[number].item for number in numbers]) :]
-        ticket = self._policy.start(len(numbers))
+        chosen = memoryview(self._policy.choose()).cast("Q")
+        numbers = chosen[: self._count_fitting([self._waiting[number].item for number in chosen])]
+        ticket = self._policy.start(numbers.tobytes())
         calls = [self._waiting.pop(number) for number in numbers]
         self._groups = {call.group: self._groups[call.group] for call in self._waiting.values()}
         for call in calls:
@@ -238,15 +234,9 @@ class Batcher(Generic[_I, _O]):
             for call in calls:
                 if call.request:
                     _thread_counts.leave(call.request)
-            request = calls[0].request
-            unclaimed = (
-                self._consumer.count_waiting_in_lane_of(request)
-                if self._consumer and request
-                else 0
-            )
-            elsewhere = unclaimed + self._count_incoming()
+            elsewhere = count_unclaimed(self._consumer, calls[0].request) + self._count_incoming()
             # If one call runs out of memory even alone, the batch's size was not at fault.
-            short_counts = [each.call_count for each in failures if each.is_out_of_memory]
+            short_counts = [count for count, ran_out in failures if ran_out]
             was_too_large = self._isolates_failures and min(short_counts, default=0) > 1
             self._policy.finish(ticket, bool(failures), was_too_large, elsewhere)
             self._running.discard(asyncio.current_task())
@@ -268,7 +258,8 @@ class Batcher(Generic[_I, _O]):
                 if not call.result.done():
                     call.result.set_result(result)
         except BaseException as raised:
-            failures.append(_Failure(len(calls), is_out_of_memory(_ordinary(raised))))
+            ran_out = is_out_of_memory(_ordinary(raised))
+            failures.append((len(calls), ran_out))
             if not (self._isolates_failures and len(calls) > 1 and isinstance(raised, Exception)):
                 self._fail(calls, _ordinary(raised))
                 return
@@ -277,7 +268,7 @@ class Batcher(Generic[_I, _O]):
             self._reporter.add(calls=len(calls), rows=sum(call.rows for call in calls))
             return
 
-        if failures[-1].is_out_of_memory:
+        if ran_out:
             _gpu.empty_caches()
         middle = len(calls) // 2
         await self._answer(calls[:middle], failures)
@@ -297,6 +288,11 @@ def consumer_of(loop: asyncio.AbstractEventLoop) -> _native.Consumer | None:
     """Returns the loop's consumer; None in a constructor, a script or the user's own loop."""
     owner = getattr(loop.call_soon, "__self__", None)
     return owner if isinstance(owner, _native.Consumer) else None
+
+
+def count_unclaimed(consumer: _native.Consumer | None, request: _native.Request | None) -> int:
+    """Counts the requests that the consumer could claim from the lane of `request`."""
+    return consumer.count_waiting_in_lane_of(request) if consumer and request else 0
 
 
 def contained(function: Callable[[], _O]) -> _O:

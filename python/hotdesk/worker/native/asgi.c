@@ -1,7 +1,7 @@
 /* A request's receive() and send(), which return a coroutine written in C.
  *
- * Like any coroutine, it does nothing until it is awaited. Then it tries its operation, and while
- * that must wait, sleeps on a future that asgi_notify() completes. */
+ * Like any coroutine, it does nothing until it is awaited. Then it tries its operation. If that
+ * must wait, it sleeps until asgi_notify() and tries again. */
 #include "module.h"
 
 #include "base/units.h"
@@ -20,6 +20,7 @@ struct awaitable {
     PyObject_HEAD
     struct request *request;
     PyObject *message; /* NULL once it has been sent. */
+    PyObject *waiting; /* The coroutine of asyncio's that it is suspended in, or NULL. */
     bool is_receive;
 };
 
@@ -31,66 +32,32 @@ static int raise_error(PyObject *kind, const char *message)
 
 /* ---- Waiting ---- */
 
-/* Returns 1, 0 or -1. */
-static int is_done(PyObject *future)
+/* Suspends in `coroutine`, which it takes. The coroutine is never resumed: dropping it runs its
+ * clean-up, whether the wait ended or was cancelled. */
+static PySendResult suspend_in(struct awaitable *self, PyObject *coroutine, PyObject **result)
 {
-    PyObject *answer = PyObject_CallMethod(future, "done", NULL);
-    int done = answer ? answer == Py_True : -1;
-    Py_XDECREF(answer);
-    return done;
+    self->waiting = coroutine;
+    return coroutine ? PyIter_Send(coroutine, Py_None, result) : PYGEN_ERROR;
 }
 
-static PyObject *add_waiter(struct request *request)
+static PySendResult wait_for_change(struct awaitable *self, PyObject **result)
 {
-    if (!request->waiters)
-        request->waiters = PyList_New(0);
-    if (!request->waiters)
-        return NULL;
+    struct request *request = self->request;
 
-    /* An app that polls for a disconnect leaves a cancelled future behind each time. */
-    for (Py_ssize_t i = PyList_Size(request->waiters); i-- > 0;) {
-        int done = is_done(PyList_GetItem(request->waiters, i));
-        if (done < 0 || (done && PySequence_DelItem(request->waiters, i)))
-            return NULL;
-    }
-    PyObject *future = PyObject_CallMethod(request->consumer->loop, "create_future", NULL);
-    if (future && PyList_Append(request->waiters, future))
-        Py_CLEAR(future);
-    return future;
+    if (!request->changed)
+        request->changed = PyObject_CallMethod(request->consumer->asyncio, "Event", NULL);
+    if (!request->changed)
+        return PYGEN_ERROR;
+    return suspend_in(self, PyObject_CallMethod(request->changed, "wait", NULL), result);
 }
 
 int asgi_notify(struct request *request)
 {
-    PyObject *waiters = request->waiters;
-    int result = 0;
+    int error =
+        request->changed && module_discard(PyObject_CallMethod(request->changed, "set", NULL));
 
-    request->waiters = NULL;
-    for (Py_ssize_t i = 0; waiters && result >= 0 && i < PyList_Size(waiters); i++) {
-        PyObject *future = PyList_GetItem(waiters, i);
-        result = is_done(future);
-        if (result == 0)
-            result = module_discard(PyObject_CallMethod(future, "set_result", "O", Py_None));
-    }
-    Py_XDECREF(waiters);
-    return result < 0 ? -1 : 0;
-}
-
-static PySendResult wait_for_change(struct request *request, PyObject **result)
-{
-    PyObject *future = add_waiter(request);
-    PyObject *awaiting = future ? PyObject_CallMethod(future, "__await__", NULL) : NULL;
-
-    *result = awaiting ? PyIter_Next(awaiting) : NULL;
-    Py_XDECREF(awaiting);
-    Py_XDECREF(future);
-    return *result ? PYGEN_NEXT : PYGEN_ERROR;
-}
-
-static PySendResult pause_briefly(struct request *request, PyObject **result)
-{
-    PyObject *timer = PyObject_CallMethod(request->consumer->loop, "call_later", "dN", PAUSE_S,
-                                          PyObject_GetAttrString((PyObject *)request, "_notify"));
-    return module_discard(timer) ? PYGEN_ERROR : wait_for_change(request, result);
+    Py_CLEAR(request->changed);
+    return -error;
 }
 
 /* ---- Receiving ---- */
@@ -121,12 +88,14 @@ static int fill_received_message(struct request *request, PyObject *message)
                           request->has_received_body ? Py_False : Py_True);
 }
 
-static PySendResult advance_receive(struct request *request, PyObject **result)
+static PySendResult advance_receive(struct awaitable *self, PyObject **result)
 {
+    struct request *request = self->request;
+
     if (request->has_received_body && request->call.reply != WORKER_REPLY_ENDED) {
         request->is_listening = true;
         if (!request->call.is_abandoned)
-            return wait_for_change(request, result);
+            return wait_for_change(self, result);
     }
     *result = PyDict_New();
     if (*result && fill_received_message(request, *result))
@@ -262,12 +231,15 @@ static PySendResult advance(struct awaitable *self, PyObject *Py_UNUSED(sent), P
     struct request *request = self->request;
 
     *result = NULL;
+    Py_CLEAR(self->waiting);
     if (self->is_receive)
-        return advance_receive(request, result);
+        return advance_receive(self, result);
     if (self->message && request->call.is_abandoned && !request->is_cancelled) {
         Py_CLEAR(self->message);
         if (request->dropped_count++ % DROPS_PER_PAUSE == 0)
-            return pause_briefly(request, result);
+            return suspend_in(
+                self, PyObject_CallMethod(request->consumer->asyncio, "sleep", "d", PAUSE_S),
+                result);
     } else if (self->message) {
         int error = send_message(request, self->message);
         Py_CLEAR(self->message);
@@ -275,7 +247,7 @@ static PySendResult advance(struct awaitable *self, PyObject *Py_UNUSED(sent), P
             return PYGEN_ERROR;
     }
     if (worker_needs_credit(&request->call))
-        return wait_for_change(request, result);
+        return wait_for_change(self, result);
     *result = Py_NewRef(Py_None);
     return PYGEN_RETURN;
 }
@@ -295,6 +267,7 @@ static void awaitable_dealloc(struct awaitable *self)
 {
     Py_DECREF(self->request);
     Py_XDECREF(self->message);
+    Py_XDECREF(self->waiting);
     module_free(self);
 }
 
@@ -319,12 +292,13 @@ static PyObject *method_send(struct awaitable *self, PyObject *Py_UNUSED(sent))
     return yielded;
 }
 
-static PyObject *method_throw(PyObject *Py_UNUSED(self), PyObject *arguments)
+static PyObject *method_throw(struct awaitable *self, PyObject *arguments)
 {
     PyObject *kind, *error = NULL, *traceback = NULL;
 
     if (!PyArg_UnpackTuple(arguments, "throw", 1, 3, &kind, &error, &traceback))
         return NULL;
+    Py_CLEAR(self->waiting);
     if (PyExceptionInstance_Check(kind))
         PyErr_SetObject((PyObject *)Py_TYPE(kind), kind);
     else
@@ -340,7 +314,7 @@ static PyObject *method_close(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unu
 /* With these three methods, asyncio accepts it as a coroutine, as in `create_task(receive())`. */
 static PyMethodDef methods[] = {
     {"send", (PyCFunction)method_send, METH_O},
-    {"throw", method_throw, METH_VARARGS},
+    {"throw", (PyCFunction)method_throw, METH_VARARGS},
     {"close", method_close, METH_NOARGS},
     {0},
 };

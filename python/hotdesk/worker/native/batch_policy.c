@@ -8,14 +8,11 @@
 struct batch_policy {
     PyObject_HEAD
     struct batcher batcher;
-    uint64_t *proposal; /* The ids that choose() returned, kept for start(). */
-    size_t proposal_count;
 };
 
 static void policy_dealloc(struct batch_policy *policy)
 {
     batch_fini(&policy->batcher);
-    free(policy->proposal);
     module_free(policy);
 }
 
@@ -69,29 +66,24 @@ static PyObject *method_wait_s(struct batch_policy *policy, PyObject *Py_UNUSED(
 static PyObject *method_choose(struct batch_policy *policy, PyObject *Py_UNUSED(unused))
 {
     size_t waiting_count = policy->batcher.waiting_count;
+    uint64_t *ids = alloc_zeroed(waiting_count + 1, sizeof *ids);
+    size_t count = waiting_count ? batch_choose(&policy->batcher, ids) : 0;
+    PyObject *packed = module_bytes((struct bytes){(char *)ids, count * sizeof *ids});
 
-    policy->proposal = alloc_resize(policy->proposal, (waiting_count + 1) * sizeof(uint64_t));
-    policy->proposal_count = waiting_count ? batch_choose(&policy->batcher, policy->proposal) : 0;
-
-    PyObject *ids = PyList_New((Py_ssize_t)policy->proposal_count);
-    for (size_t i = 0; ids && i < policy->proposal_count; i++) {
-        PyObject *id = PyLong_FromUnsignedLongLong(policy->proposal[i]);
-        if (!id || PyList_SetItem(ids, (Py_ssize_t)i, id))
-            Py_CLEAR(ids);
-    }
-    return ids;
+    free(ids);
+    return packed;
 }
 
 static PyObject *method_start(struct batch_policy *policy, PyObject *arguments)
 {
     uint64_t now_ns = worker_now_ns();
-    unsigned count;
+    const uint64_t *ids;
+    Py_ssize_t ids_bytes;
 
-    if (!PyArg_ParseTuple(arguments, "I", &count))
+    if (!PyArg_ParseTuple(arguments, "y#", &ids, &ids_bytes))
         return NULL;
-    struct batch_size size = batch_start(&policy->batcher, policy->proposal,
-                                         units_min(count, policy->proposal_count), now_ns);
-    policy->proposal_count = 0;
+    struct batch_size size =
+        batch_start(&policy->batcher, ids, (size_t)ids_bytes / sizeof *ids, now_ns);
     return Py_BuildValue("IKK", size.calls, (unsigned long long)size.work,
                          (unsigned long long)now_ns);
 }

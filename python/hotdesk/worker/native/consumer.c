@@ -17,7 +17,7 @@
 enum { BUSY_TURNS_MAX = 64, SLOW_TURNS_MAX = 4 };
 #define SLOW_TURNS_NS MS(50)
 
-/* A failure here would strand a request. After an exit, the core fails or requeues it. */
+/* Exits on a Python error, which would strand a request. The core then fails or requeues it. */
 static void exit_on(int error)
 {
     if (error) {
@@ -154,12 +154,15 @@ static void on_control(struct worker *worker, struct bytes json)
     call_with_bytes(consumer_of(worker)->on_control, json);
 }
 
-static void on_blocking(struct worker *worker, bool is_blocked)
+/* Releases the GIL while a write waits. */
+static void on_blocking(struct worker *Py_UNUSED(worker), bool is_blocked)
 {
+    static _Thread_local PyThreadState *saved;
+
     if (is_blocked)
-        consumer_of(worker)->blocked_thread = PyEval_SaveThread();
+        saved = PyEval_SaveThread();
     else
-        PyEval_RestoreThread(consumer_of(worker)->blocked_thread);
+        PyEval_RestoreThread(saved);
 }
 
 /* ---- Methods ---- */
@@ -232,19 +235,19 @@ static PyObject *consumer_new(PyTypeObject *type, PyObject *arguments, PyObject 
 {
     static const struct worker_callbacks callbacks = {
         on_request, on_cancel, on_credit, on_message, on_control, on_claimable, on_blocking};
-    static char *parameters[] = {"loop",  "socket_fd",  "ring_fd",   "ring_index", "slots",
-                                 "scope", "on_request", "on_cancel", "on_control", NULL};
+    static char *parameters[] = {"call_soon", "socket_fd",  "ring_fd",   "ring_index", "slots",
+                                 "scope",     "on_request", "on_cancel", "on_control", NULL};
     struct consumer *self = (struct consumer *)PyType_GenericAlloc(type, 0);
     PyObject *slots;
     unsigned ring_index;
     int ring_fd;
 
     if (!self || !PyArg_ParseTupleAndKeywords(
-                     arguments, keywords, "OiiIO!O!OOO", parameters, &self->loop, &self->worker.fd,
-                     &ring_fd, &ring_index, &PyList_Type, &slots, &PyDict_Type, &self->scope,
-                     &self->on_request, &self->on_cancel, &self->on_control))
+                     arguments, keywords, "OiiIO!O!OOO", parameters, &self->call_soon,
+                     &self->worker.fd, &ring_fd, &ring_index, &PyList_Type, &slots, &PyDict_Type,
+                     &self->scope, &self->on_request, &self->on_cancel, &self->on_control))
         return NULL;
-    Py_INCREF(self->loop);
+    Py_INCREF(self->call_soon);
     Py_INCREF(self->scope);
     Py_INCREF(self->on_request);
     Py_INCREF(self->on_cancel);
@@ -257,8 +260,8 @@ static PyObject *consumer_new(PyTypeObject *type, PyObject *arguments, PyObject 
         return module_raise_errno(error);
     for (Py_ssize_t lane = 0; lane < PyList_Size(slots); lane++)
         self->worker.slots[lane] = (uint32_t)PyLong_AsLong(PyList_GetItem(slots, lane));
-    self->call_soon = PyErr_Occurred() ? NULL : PyObject_GetAttrString(self->loop, "call_soon");
-    if (self->call_soon)
+    self->asyncio = PyErr_Occurred() ? NULL : PyImport_ImportModule("asyncio");
+    if (self->asyncio)
         self->take_turn = PyObject_GetAttrString((PyObject *)self, "_take_turn");
     return self->take_turn ? (PyObject *)self : NULL;
 }

@@ -81,8 +81,6 @@ static int make_names(void)
         {&names.http_disconnect, "http.disconnect"},
         {&names.response_start, "http.response.start"},
         {&names.response_body, "http.response.body"},
-        {&names.version_1_0, "1.0"},
-        {&names.version_1_1, "1.1"},
     };
 
     for (size_t i = 0; i < COUNT_OF(all); i++) {

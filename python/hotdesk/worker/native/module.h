@@ -19,16 +19,15 @@
 #undef Py_RETURN_NONE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
 
-/* Lasts until the process exits. Only its event loop's thread uses it. */
+/* A consumer lasts until the process exits. Only its event loop's thread uses it. */
 struct consumer {
     PyObject_HEAD
-    PyObject *loop, *call_soon, *take_turn, *scope;
+    PyObject *asyncio, *call_soon, *take_turn, *scope;
     PyObject *on_request, *on_cancel, *on_control;
     PyObject *on_quiet; /* A list of callbacks, or NULL. */
     bool awaits_turn, loop_was_busy;
     unsigned busy_turns;
     uint64_t busy_since_ns, polled_ns;
-    PyThreadState *blocked_thread; /* Saved while a write waits without the GIL. */
     struct worker worker;
 };
 
@@ -41,7 +40,7 @@ struct request {
     uint64_t arrived_ns;
     PyObject *request_id, *headers;
     PyObject *body;         /* NULL once it has been received, and if it was spilled to a file. */
-    PyObject *waiters;      /* A list of the futures that receive() and send() wait on, or NULL. */
+    PyObject *changed;      /* The asyncio.Event that receive() and send() wait on, or NULL. */
     unsigned dropped_count; /* Messages that the app sent after the request was abandoned. */
     uint8_t kind;
     bool has_received_body, is_listening, has_ended;
@@ -57,7 +56,6 @@ extern struct names {
     PyObject *type, *body, *more_body, *status, *headers, *state;
     PyObject *method, *path, *raw_path, *query_string, *http_version, *client, *server;
     PyObject *http_request, *http_disconnect, *response_start, *response_body;
-    PyObject *version_1_0, *version_1_1;
 } names;
 
 extern PyObject *disconnected_error;
@@ -75,7 +73,7 @@ PyObject *asgi_awaitable_new(struct request *request, PyObject *message);
 /* Resumes every receive() and send() that is waiting on the request. */
 int asgi_notify(struct request *request);
 
-/* Ends a `tp_dealloc`. */
+/* Frees an object, as the last step of its `tp_dealloc`. */
 static inline void module_free(void *object)
 {
     PyTypeObject *type = Py_TYPE(object);
@@ -83,14 +81,14 @@ static inline void module_free(void *object)
     Py_DECREF(type);
 }
 
-/* Takes the result of a call, which is NULL if the call raised. */
+/* Releases the result of a Python call. Returns -1 if that is NULL, since the call raised. */
 static inline int module_discard(PyObject *result)
 {
     Py_XDECREF(result);
     return result ? 0 : -1;
 }
 
-/* Takes `value`, which may be NULL with an exception set. */
+/* Sets a dict's item. Takes `value`, which may be NULL with an exception set. */
 static inline int module_set_item(PyObject *dict, PyObject *key, PyObject *value)
 {
     int result = value ? PyDict_SetItem(dict, key, value) : -1;

@@ -8,7 +8,7 @@ static void request_dealloc(struct request *request)
     Py_XDECREF(request->headers);
     Py_XDECREF(request->task);
     Py_XDECREF(request->on_message);
-    Py_XDECREF(request->waiters);
+    Py_XDECREF(request->changed);
     Py_DECREF(request->consumer);
     module_free(request);
 }
@@ -16,11 +16,6 @@ static void request_dealloc(struct request *request)
 static PyObject *method_receive(struct request *request, PyObject *Py_UNUSED(unused))
 {
     return asgi_awaitable_new(request, NULL);
-}
-
-static PyObject *method_notify(struct request *request, PyObject *Py_UNUSED(unused))
-{
-    return asgi_notify(request) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *method_begin(struct request *request, PyObject *Py_UNUSED(unused))
@@ -34,7 +29,7 @@ static PyObject *method_fail(struct request *request, PyObject *Py_UNUSED(unused
 {
     if (request->call.reply != WORKER_REPLY_ENDED || request->threads)
         worker_fail(&request->call);
-    return method_notify(request, NULL);
+    return asgi_notify(request) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *method_grant_credit(struct request *request, PyObject *count)
@@ -79,7 +74,6 @@ static PyMethodDef methods[] = {
     {"fail", (PyCFunction)method_fail, METH_NOARGS},
     {"grant_credit", (PyCFunction)method_grant_credit, METH_O},
     {"end", (PyCFunction)method_end, METH_NOARGS},
-    {"_notify", (PyCFunction)method_notify, METH_NOARGS},
     {0},
 };
 

@@ -2,7 +2,7 @@
 
 #include "base/url.h"
 
-/* Methods and addresses rarely differ from one request to the next. */
+/* Caches the last string, since methods and addresses rarely differ between requests. */
 struct cached_string {
     char text[48];
     size_t size;
@@ -53,7 +53,7 @@ PyObject *scope_new(const struct worker_incoming *incoming, PyObject *common,
                     struct request *request)
 {
     /* Consumers' threads can share these, since nothing here releases the GIL. */
-    static struct cached_string method, client, server;
+    static struct cached_string method, client, server, version;
     static struct buffer scratch;
     const struct wire_request *fixed = &incoming->fixed;
     PyObject *scope = PyDict_Copy(common), *state = PyDict_GetItem(common, names.state);
@@ -75,8 +75,8 @@ PyObject *scope_new(const struct worker_incoming *incoming, PyObject *common,
         module_set_item(
             scope, names.server,
             pair(string_for(&server, incoming->server), PyLong_FromLong(fixed->server_port))) ||
-        PyDict_SetItem(scope, names.http_version,
-                       fixed->version > 10 ? names.version_1_1 : names.version_1_0) ||
+        module_set_item(scope, names.http_version,
+                        string_for(&version, fixed->version > 10 ? BYTES("1.1") : BYTES("1.0"))) ||
         (state && module_set_item(scope, names.state, PyDict_Copy(state))))
         Py_CLEAR(scope);
     return scope;

@@ -23,11 +23,8 @@ class Drain:
     def __init__(self, consumer: _native.Consumer) -> None:
         self._consumer = consumer
         self._background = _background.Background()
-        self._is_cut = False
+        self.is_cut = False  # Set when the core cuts the wait short.
         self._reported = ""
-
-    def cut(self) -> None:
-        self._is_cut = True
 
     async def before_park(self) -> None:
         background = self._background
@@ -40,7 +37,7 @@ class Drain:
     async def before_shutdown(self) -> None:
         self._background.reset()
         await self._finish(self._background.accepted_work)
-        if not self._is_cut and (left := _summarise(self._background.idle_work())):
+        if not self.is_cut and (left := _summarise(self._background.idle_work())):
             errors.note(f"the replica does not wait for {left}, which only waits or loops")
         if tasks := _request_tasks():
             for request in tasks.values():
@@ -54,7 +51,7 @@ class Drain:
             self._report("tasks that were cancelled")
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks, timeout=_CANCELLED_S if self._is_cut else _background.GRACE_S)
+            await asyncio.wait(tasks, timeout=_CANCELLED_S if self.is_cut else _background.GRACE_S)
 
         def unfinished() -> Iterator[str]:
             for stack in (Stack.of_task(task) for task in tasks if not task.done()):
@@ -63,7 +60,7 @@ class Drain:
             yield from self._background.accepted_work()
             yield from self._background.other_work()
 
-        if not self._is_cut:
+        if not self.is_cut:
             await self._wait_for(unfinished)
         self._report("its exit handlers")
         await asyncio.get_running_loop().shutdown_asyncgens()
@@ -75,13 +72,13 @@ class Drain:
 
     async def _finish(self, find: Callable[[], Iterator[str]]) -> None:
         await self._wait_for(find)
-        if not self._is_cut and self._background.adopt_queue_jobs():
+        if not self.is_cut and self._background.adopt_queue_jobs():
             await self._wait_for(find)
 
     async def _wait_for(self, find: Callable[[], Iterator[str]]) -> None:
         """Polls until it finds nothing twice in a row: one poll may fall between two threads."""
         pause_s, was_quiet = _POLL_MIN_S, False
-        while not self._is_cut:
+        while not self.is_cut:
             count = self._consumer.running
             work = f"{count} request{'s' * (count > 1)}" if count else _summarise(find())
             if was_quiet and not work:

@@ -36,7 +36,7 @@ _log_fields: dict[int, dict[str, Any]] = {}  # By consumer index.
 
 def run(code: Code, serve_message: dict[str, Any], *, ring_fd: int) -> None:
     os.environ.update(serve_message["device_env"])
-    if serve_message["wants_no_gpu"]:  # What the user's import chose still stands.
+    if serve_message["wants_no_gpu"]:  # A value that the user's import has set is kept.
         os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
     if serve_message["threads"]:
         _thread_pools.resize(serve_message["threads"])
@@ -99,7 +99,7 @@ class _EventLoop:
         main = loop.create_task(self._main(lifecycle))
         main.add_done_callback(lambda _: loop.stop())
         while not main.done():
-            # asyncio lets these two out of any task. Whoever awaits that task gets them as well.
+            # asyncio raises these two from any task out of the loop, and also to its awaiter.
             try:
                 loop.run_forever()
             except (SystemExit, KeyboardInterrupt):
@@ -134,7 +134,7 @@ class _EventLoop:
             self._health_task = asyncio.create_task(self._check_health(service.check_health))
             _control.send("has_checks")
         self._consumer = consumer = _native.Consumer(
-            loop=loop,
+            call_soon=loop.call_soon,
             socket_fd=_control.thread.socket_fd,
             ring_fd=self._ring_fd,
             ring_index=self._replica.rank,
@@ -171,7 +171,7 @@ class _EventLoop:
                 self._seat.cancel_quiesce()
                 self._draining.set()
             case {"op": "cut"}:
-                self._drain.cut()
+                self._drain.is_cut = True
             case {"op": "quiesce"}:
                 contextvars.Context().run(self._seat.quiesce, self._drain.before_park)
             case {"op": "keep_serving"}:
