@@ -156,3 +156,44 @@ def test_an_exception_after_the_timeout_is_still_logged(puppet, how):
     puppet.open("a")
     server.wait_for_log(r"(?s)error: request \S+ failed.*ValueError: a went wrong")
     wait_for(lambda: server.get("/pid").status == 200)
+
+
+def test_polling_for_a_disconnect_leaves_no_futures_behind(project):
+    code = """
+        import asyncio, gc
+        from starlette.requests import Request
+        from starlette.responses import JSONResponse
+
+        async def app(scope, receive, send):
+            request = Request(scope, receive)
+            await request.body()
+            for _ in range(200):
+                assert not await request.is_disconnected()
+            gc.collect()
+            futures = sum(type(each) is asyncio.Future for each in gc.get_objects())
+            await JSONResponse(futures)(scope, receive, send)
+    """
+    project.write("main.py", code)
+    assert project.serve("main:app").get().json() < 20
+
+
+def test_an_error_whose_attributes_raise_is_logged_after_its_client_has_left(project):
+    code = """
+        class ApiError(Exception):
+            def __getattr__(self, name):
+                return {}[name]
+
+        async def app(scope, receive, send):
+            assert scope["type"] == "http"
+            print("waiting", flush=True)
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            raise ApiError
+    """
+    project.write("main.py", code)
+    server = project.serve("main:app")
+    with server.connect(head("/")):
+        server.wait_for_log("waiting")
+    server.wait_for_text("ApiError")
+    assert server.stop() == 0
+    assert " failed: " in server.log() and "KeyError" not in server.log()

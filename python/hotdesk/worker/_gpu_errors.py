@@ -1,7 +1,9 @@
 """Recognises a GPU's errors by their text, since most libraries have no class for them."""
 
+import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from hotdesk.base import errors, texts
 
@@ -58,7 +60,12 @@ _END_CHARACTERS_MAX = 4096
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether the error says that a GPU's memory ran out."""
-    return any(map(_says_out_of_memory, chain_of(error)))
+    for each in chain_of(error):
+        kind, text = type(each), _text(each)
+        by_class = _OUT_OF_MEMORY_BY_CLASS.get((kind.__module__.partition(".")[0], kind.__name__))
+        if _OUT_OF_MEMORY.search(text) or (by_class and by_class.search(text)):
+            return True
+    return False
 
 
 def find_fatal(error: BaseException) -> str | None:
@@ -68,12 +75,6 @@ def find_fatal(error: BaseException) -> str | None:
             if _FATAL.search(line):
                 return texts.escaped(line)
     return None
-
-
-def _says_out_of_memory(error: BaseException) -> bool:
-    kind, text = type(error), _text(error)
-    by_class = _OUT_OF_MEMORY_BY_CLASS.get((kind.__module__.partition(".")[0], kind.__name__))
-    return bool(_OUT_OF_MEMORY.search(text) or (by_class and by_class.search(text)))
 
 
 def _text(error: BaseException) -> str:
@@ -93,6 +94,12 @@ def chain_of(error: BaseException) -> Iterator[BaseException]:
         if isinstance(each, BaseException) and id(each) not in seen:
             seen.add(id(each))
             yield each
-            members = getattr(each, "exceptions", None)
-            pending += each.__context__, each.__cause__
-            pending += members if isinstance(members, tuple) else ()
+            pending += each.__context__, each.__cause__, *members_of(each)
+
+
+def members_of(error: Any) -> Sequence[BaseException]:
+    """Returns the members of an exception group, or nothing. The lookup may run the user's code."""
+    with contextlib.suppress(Exception):
+        if isinstance(members := error.exceptions, tuple | list):
+            return members
+    return ()

@@ -10,7 +10,7 @@ from typing import Any
 
 from hotdesk.base import errors
 from hotdesk.spec.adapter import Scope, Service
-from hotdesk.worker import _handoffs, _native, _thread_counts, requests
+from hotdesk.worker import _gpu_errors, _handoffs, _native, _thread_counts, requests
 from hotdesk.worker.replica._seat import Seat
 
 # An app that listens for a disconnect gets this long to act on it before it is cancelled.
@@ -125,6 +125,6 @@ async def _fail(request: _native.Request, error: BaseException) -> None:
 
 
 def _is_from_cancellation(error: BaseException) -> bool:
-    if isinstance(grouped := getattr(error, "exceptions", None), tuple | list) and grouped:
-        return all(map(_is_from_cancellation, grouped))
+    if members := _gpu_errors.members_of(error):
+        return all(map(_is_from_cancellation, members))
     return isinstance(error, _CANCELLATION_ERRORS) or type(error).__name__ == "ClientDisconnect"
