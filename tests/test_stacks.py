@@ -1,4 +1,4 @@
-"""Which tasks and threads a leaving replica can expect to end."""
+"""Which tasks and threads a draining replica can expect to end."""
 
 import asyncio
 import contextlib

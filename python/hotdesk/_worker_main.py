@@ -26,7 +26,10 @@ def main() -> None:
     message, _ = _control.receive()
     try:
         if folder:
-            _enter(folder[0])
+            try:
+                os.chdir(folder[0])
+            except OSError as error:
+                raise errors.UserError(f"cannot work in {folder[0]}: {error.strerror}") from None
         if message["op"] == "read":
             manifest = frameworks.read(spec.Target(**message["target"]), message["known_settings"])
             _control.send(
@@ -45,10 +48,3 @@ def main() -> None:
     except BaseException as error:
         _control.fail(error)
     _control.exit_cleanly()
-
-
-def _enter(folder: str) -> None:
-    try:
-        os.chdir(folder)
-    except OSError as error:
-        raise errors.UserError(f"cannot work in {folder}: {error.strerror}") from None

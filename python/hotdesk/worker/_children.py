@@ -1,6 +1,6 @@
 """Tracks the processes that requests start. They die with the replica, so a drain awaits them."""
 
-import functools
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hotdesk.base import origins
-from hotdesk.base.import_hooks import after_import
+from hotdesk.base.import_hooks import after_import, replacing
 from hotdesk.worker import requests
 
-_joined: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_joined: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Children of `multiprocessing`.
 # `subprocess` keeps a running Popen alive even if the user's code does not.
 _programs: "weakref.WeakSet[subprocess.Popen[Any]]" = weakref.WeakSet()
 
@@ -21,24 +21,20 @@ def watch() -> None:
     after_import("multiprocessing.process", _watch_multiprocessing)
     construct: Callable[..., None] = subprocess.Popen.__init__
 
-    @functools.wraps(construct)
+    @replacing(subprocess.Popen, "__init__")
     def construct_tracked(child: Any, *args: Any, **kwargs: Any) -> None:
         construct(child, *args, **kwargs)
-        # A library's child is more likely its server than a job.
+        # A process that a library starts is more likely a server than a job that ends.
         if requests.served() and origins.is_users(sys._getframe(1).f_code.co_filename):
             _programs.add(child)
-
-    subprocess.Popen.__init__ = construct_tracked  # type: ignore[method-assign, assignment]
 
 
 def unjoined() -> Iterator[str]:
     """Describes the user's `multiprocessing` children that Python would join at exit."""
     for child in list(_joined):
-        try:
+        with contextlib.suppress(ValueError):  # The process object has been closed.
             if child.is_alive():
                 yield f"the process {child.name}"
-        except ValueError:  # The process object has been closed.
-            pass
 
 
 def wait_for_programs(report: Callable[[str], None]) -> None:
@@ -57,11 +53,9 @@ def wait_for_programs(report: Callable[[str], None]) -> None:
 def _watch_multiprocessing(module: Any) -> None:
     start = module.BaseProcess.start
 
-    @functools.wraps(start)
+    @replacing(module.BaseProcess, "start")
     def start_tracked(child: Any) -> None:
         code = getattr(getattr(child, "_target", None) or child.run, "__code__", None)
         start(child)
         if code and origins.is_users(code.co_filename) and requests.served() and not child.daemon:
             _joined.add(child)
-
-    module.BaseProcess.start = start_tracked

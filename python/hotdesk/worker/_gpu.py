@@ -5,7 +5,6 @@ import ctypes
 import gc
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from hotdesk.worker._gpu_errors import FATAL_CODES
@@ -15,19 +14,16 @@ _driver: ctypes.CDLL | None = None
 
 def peak_bytes() -> int:
     """Returns torch's peak on any one device. The driver's figure would miss a brief peak."""
-    cuda = torch_cuda()
-    if cuda is None:
+    if not (cuda := torch_cuda()):
         return 0
     return max(map(cuda.max_memory_reserved, range(cuda.device_count())), default=0)
 
 
 def reset_peak() -> None:
-    cuda = torch_cuda()
-    if cuda is None:
-        return
-    with contextlib.suppress(AttributeError):  # A library that stands in for torch.
-        for device in range(cuda.device_count()):
-            cuda.reset_peak_memory_stats(device)
+    if cuda := torch_cuda():
+        with contextlib.suppress(AttributeError):  # A library that stands in for torch.
+            for device in range(cuda.device_count()):
+                cuda.reset_peak_memory_stats(device)
 
 
 def empty_caches() -> None:
@@ -50,8 +46,8 @@ def skip_housekeeping() -> None:
 
 def has_fatal_error() -> bool | None:
     """Whether a context has an error that only a new process can clear. None if that is unknown."""
-    try:
-        results = [_in_context(ordinal, _query) for ordinal in range(_count_devices())]
+    try:  # cuStreamQuery returns the default stream's status, without waiting.
+        results = [_in_context(i, "cuStreamQuery", None) for i in range(_count_devices())]
     except AttributeError:  # A library that stands in for the driver, and lacks a call.
         return None
     return not FATAL_CODES.isdisjoint(results) if any(r is not None for r in results) else None
@@ -61,7 +57,7 @@ def create_stream() -> int | None:
     """Returns a blocking stream, if the process sees one device and has a context on it."""
     stream = ctypes.c_void_p()
     if _count_devices() == 1:
-        _in_context(0, lambda driver: driver.cuStreamCreate(ctypes.byref(stream), 0))
+        _in_context(0, "cuStreamCreate", ctypes.byref(stream), 0)
     return stream.value
 
 
@@ -83,13 +79,8 @@ def _count_devices() -> int:
     return 0 if _driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
-def _query(driver: ctypes.CDLL) -> int:
-    """Returns the default stream's status, without waiting."""
-    return int(driver.cuStreamQuery(None))
-
-
-def _in_context(ordinal: int, call: Callable[[ctypes.CDLL], int]) -> int | None:
-    """Returns the CUresult of the call, or None if the device has no context."""
+def _in_context(ordinal: int, function: str, *arguments: object) -> int | None:
+    """Calls the driver in a device's context. Returns the CUresult, or None with no context."""
     assert _driver
     device, flags, is_active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
     context = ctypes.c_void_p()
@@ -103,7 +94,7 @@ def _in_context(ordinal: int, call: Callable[[ctypes.CDLL], int]) -> int | None:
         return result
     result = int(_driver.cuCtxPushCurrent_v2(context))
     if not result:
-        result = call(_driver)
+        result = int(getattr(_driver, function)(*arguments))
         _driver.cuCtxPopCurrent_v2(ctypes.byref(context))
     _driver.cuDevicePrimaryCtxRelease_v2(device)
     return result

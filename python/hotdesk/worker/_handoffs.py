@@ -1,12 +1,11 @@
 """Hooks each way of handing work to another thread, so that the caller's state can go with it."""
 
-import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from hotdesk.base.import_hooks import after_import
+from hotdesk.base.import_hooks import after_import, replacing
 
 # Called on the thread that hands the work over. What it returns runs in the work's place.
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -15,33 +14,27 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 def wrap_threads(wrap: Wrap, *, when: Callable[[], object] = lambda: True) -> None:
     start = threading.Thread.start
 
-    @functools.wraps(start)
+    @replacing(threading.Thread, "start")
     def start_wrapped(thread: threading.Thread) -> None:
         if when():
             thread.run = wrap(thread.run)  # type: ignore[method-assign]
         start(thread)
 
-    threading.Thread.start = start_wrapped  # type: ignore[method-assign, assignment]
-
 
 def wrap_pools(wrap: Wrap) -> None:
     submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
-    @functools.wraps(submit)
+    @replacing(ThreadPoolExecutor, "submit")
     def submit_wrapped(pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return submit(pool, wrap(function), *args, **kwargs)
-
-    ThreadPoolExecutor.submit = submit_wrapped  # type: ignore[method-assign]
 
 
 def wrap_anyio(wrap: Wrap) -> None:
     def patch(to_thread: Any) -> None:
         original = to_thread.run_sync
 
-        @functools.wraps(original)
+        @replacing(to_thread, "run_sync")
         def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
             return original(wrap(func), *args, **options)
-
-        to_thread.run_sync = run_sync
 
     after_import("anyio.to_thread", patch)

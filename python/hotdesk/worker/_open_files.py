@@ -29,8 +29,10 @@ def flush() -> None:
     named = (getattr(sys.modules.get(module), name, None) for module, name in _CONTAINERS.items())
     containers = tuple(kind for kind in named if isinstance(kind, type))
     gc.unfreeze()
-    # `isinstance` would run the code of lazy proxies.
-    wanted = {id(kind) for kind in _with_subclasses([*_BUFFERS, *containers])}
+    wanted_kinds: list[type] = [*_BUFFERS, *containers]
+    for kind in wanted_kinds:
+        wanted_kinds += type.__subclasses__(kind)
+    wanted = set(map(id, wanted_kinds))  # `isinstance` would run the code of lazy proxies.
     found: list[Any] = [each for each in gc.get_objects() if id(type(each)) in wanted]
     # A buffer may be in front of a container, or behind it.
     for kinds, method in (_BUFFERS, "flush"), (containers, "close"), (_BUFFERS, "flush"):
@@ -39,12 +41,6 @@ def flush() -> None:
                 if issubclass(type(each), kinds) and (method == "close" or each.writable()):
                     getattr(each, method)()
     ctypes.CDLL(None).fflush(None)
-
-
-def _with_subclasses(kinds: list[type]) -> list[type]:
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    return kinds
 
 
 def _has_written_file() -> bool:

@@ -6,13 +6,13 @@ client that keeps timing out could pile up calls on a model that allows one.
 
 import asyncio
 import contextlib
-import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 from hotdesk.base import errors
+from hotdesk.base.import_hooks import replacing
 from hotdesk.worker import _handoffs, _thread_pools, requests
 from hotdesk.worker._native import Request
 
@@ -24,12 +24,11 @@ def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
     """Counts the threads of `run_in_executor` and `asyncio.to_thread`."""
     original = loop.run_in_executor
 
+    @replacing(loop, "run_in_executor")
     def run_in_executor(executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
         if executor is None or isinstance(executor, ThreadPoolExecutor):
             func = _counted(func)
         return original(executor, func, *args)
-
-    loop.run_in_executor = run_in_executor  # type: ignore[method-assign, assignment]
 
 
 def convert_stop_iteration() -> None:
@@ -37,14 +36,13 @@ def convert_stop_iteration() -> None:
     futures: Any = asyncio.futures
     original = futures._convert_future_exc
 
+    @replacing(futures, "_convert_future_exc")
     def convert(error: BaseException) -> Any:
         if not isinstance(error, StopIteration):
             return original(error)
         converted = RuntimeError("a function that ran in a pool raised StopIteration")
         converted.__cause__ = error
         return converted
-
-    futures._convert_future_exc = convert
 
 
 def watch_anyio() -> None:
@@ -53,6 +51,7 @@ def watch_anyio() -> None:
 
 
 async def wait_for(request: Request) -> None:
+    """Waits until no thread is working for the request. Cancellation does not end the wait."""
     with _lock:
         if not request.threads:
             return
@@ -78,13 +77,15 @@ def leave(request: Request) -> None:
 
 def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
     request = requests.current.get()
-    if request is None:  # A batch belongs to no request.
-        return functools.partial(_in_resized_pools, function)
 
     def call(*args: Any) -> Any:
+        if request is None:  # A batch belongs to no request.
+            _thread_pools.resize_for_thread()
+            return function(*args)
         enter(request)
         try:
-            return _in_resized_pools(function, *args)
+            _thread_pools.resize_for_thread()
+            return function(*args)
         except Exception as error:
             if request in _waiters:  # The task that would have reported it is cancelled.
                 errors.report(request.request_id, error)
@@ -93,8 +94,3 @@ def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
             leave(request)
 
     return call
-
-
-def _in_resized_pools(function: Callable[..., Any], *args: Any) -> Any:
-    _thread_pools.resize_for_thread()
-    return function(*args)

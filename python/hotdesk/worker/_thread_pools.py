@@ -1,7 +1,7 @@
 """Resizes the thread pools of numeric libraries, as a replica's share of the cores changes.
 
-Each library takes its first size from OMP_NUM_THREADS, which the core has set. Code that chooses a
-size for any pool knows what it wants, and then all of them are left alone.
+Each library takes its first size from OMP_NUM_THREADS, which the core has set. If the user's code
+chooses a size for any pool, all of them are left alone.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotdesk.base.import_hooks import after_import
+from hotdesk.base.import_hooks import after_import, replacing
 from hotdesk.worker import _mappings
 
 _OURS = "OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"
@@ -44,14 +44,9 @@ class _Pool(NamedTuple):
     is_per_thread: bool
 
 
-class _Resize(NamedTuple):
-    size: int
-    pools: list[_Pool]  # The pools that each thread must resize for itself.
-
-
 _given = ""  # OMP_NUM_THREADS, as hotdesk last set it.
 _torch_was_sized = False
-_latest: _Resize | None = None
+_per_thread: list[Callable[[], object]] = []  # The latest resizes that each thread must repeat.
 _thread = threading.local()
 _lock = threading.Lock()
 
@@ -65,33 +60,25 @@ def watch() -> None:
 
 def resize(count: int) -> None:
     """Call it on each consumer's thread. Other threads catch up in `resize_for_thread`."""
+    global _given, _per_thread
     with _lock:
-        _resize(count)
+        if str(count) != _given and not _user_has_chosen(pools := list(_find_pools())):
+            # For the libraries that are yet to be loaded, and for child processes.
+            os.environ.update({n: str(count) for n in _OURS if os.environ.get(n) == _given})
+            _given = str(count)
+            for pool in pools:
+                pool.resize(count)
+            _per_thread = [functools.partial(p.resize, count) for p in pools if p.is_per_thread]
     resize_for_thread()
-
-
-def _resize(count: int) -> None:
-    global _given, _latest
-    if str(count) == _given:
-        return
-    pools = list(_find_pools())
-    if _user_has_chosen(pools):
-        return
-    # For the libraries that are yet to be loaded, and for child processes.
-    os.environ.update({name: str(count) for name in _OURS if os.environ.get(name) == _given})
-    _given = str(count)
-    for pool in pools:
-        pool.resize(count)
-    _latest = _Resize(count, [pool for pool in pools if pool.is_per_thread])
 
 
 def resize_for_thread() -> None:
     """Applies the latest size to the calling thread. Call it before running the user's code."""
-    latest = _latest
-    if latest and getattr(_thread, "latest", None) is not latest and not _torch_was_sized:
-        _thread.latest = latest
-        for pool in latest.pools:
-            pool.resize(latest.size)
+    resizes = _per_thread
+    if resizes and getattr(_thread, "applied", None) is not resizes and not _torch_was_sized:
+        _thread.applied = resizes
+        for each in resizes:
+            each()
 
 
 def _watch_torch(torch: Any) -> None:
@@ -99,13 +86,11 @@ def _watch_torch(torch: Any) -> None:
     if not (original := getattr(torch, "set_num_threads", None)):
         return
 
-    @functools.wraps(original)
+    @replacing(torch, "set_num_threads")
     def set_num_threads(count: int, /) -> None:
         global _torch_was_sized
         _torch_was_sized = True
         original(count)
-
-    torch.set_num_threads = set_num_threads
 
 
 def _find_pools() -> Iterator[_Pool]:

@@ -3,15 +3,13 @@
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from hotdesk.worker._native import Request
+from hotdesk.worker._native import Request
 
-current: "ContextVar[Request | None]" = ContextVar("hotdesk.request", default=None)
+current: ContextVar[Request | None] = ContextVar("hotdesk.request", default=None)
 
 # Called with each request that is cancelled, on its consumer's event loop.
-cancellation_listeners: "list[Callable[[Request], None]]" = []
+cancellation_listeners: list[Callable[[Request], None]] = []
 
 
 class CancellationError(Exception):
@@ -19,13 +17,13 @@ class CancellationError(Exception):
 
 
 class _Thread(threading.local):
-    request: "Request | None" = None  # The request that handed work to this thread.
+    request: Request | None = None  # The request that handed work to this thread.
 
 
 thread = _Thread()
 
 
-def served() -> "Request | None":
+def served() -> Request | None:
     """Returns the current request. A thread that outlives its request serves none."""
     return current.get() or (thread.request if thread.request and thread.request.task else None)
 

@@ -19,27 +19,12 @@ from typing import Any
 from urllib.parse import quote
 
 from hotdesk.base.errors import HotdeskError
-from hotdesk.spec.adapter import Route
+from hotdesk.spec.adapter import Route as Route
 from hotdesk.worker import requests
 from hotdesk.worker._native import Request
 from hotdesk.worker.calls import serialization
 from hotdesk.worker.calls._connection import Connection, Piece
 from hotdesk.worker.calls._connection_pool import ConnectionPool
-
-__all__ = [
-    "Call",
-    "CallError",
-    "Cancelled",
-    "Refused",
-    "RemoteError",
-    "Route",
-    "break_deadlock",
-    "control_path",
-    "find",
-    "finish",
-    "point_at",
-    "start",
-]
 
 UNREAD_BYTES_MAX = 1 << 20  # Beyond this, a stream waits for its reader.
 
@@ -86,9 +71,7 @@ def control_path() -> str | None:
 def point_at(path: str) -> None:
     """Sends later calls, and those of child processes, to the server with this control socket."""
     os.environ[_VARIABLE] = path
-    pool = _get_pool()
-    with pool.lock:
-        pool.point_at(path)
+    _get_pool().point_at(path)
 
 
 def start(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":

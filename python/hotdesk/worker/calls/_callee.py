@@ -8,14 +8,18 @@ from hotdesk.spec.adapter import Answer, Route
 from hotdesk.worker._native import Disconnected, Request
 from hotdesk.worker.calls import serialization, shared_files
 from hotdesk.worker.calls.serialization import ADDRESSES, ITEM, RAISED, RETURNED
-from hotdesk.worker.calls.shared_files import Address
 
 
 async def answer(service: Answer | None, request: Request) -> None:
     body = await _receive(request)
     numbers = ADDRESSES.unpack_from(body)
+    result_at, arguments_at = numbers[:3], numbers[3:]
     try:
-        route, args, kwargs = _read_arguments(body, numbers[3:])
+        if arguments_at == shared_files.NOWHERE:
+            fields, args, kwargs = serialization.unpack(memoryview(body)[ADDRESSES.size :])
+        else:
+            fields, args, kwargs = serialization.unpack(shared_files.view(arguments_at))
+        route = Route(**fields)
         if service is None:
             raise errors.UserError(f"{route.app} takes only HTTP requests, and cannot be called")
         result = await service(route, args, kwargs)
@@ -27,7 +31,7 @@ async def answer(service: Answer | None, request: Request) -> None:
         if route.is_stream:
             return await _stream(request, result)
 
-    is_shared = size >= shared_files.BYTES_MIN and _share(parts, numbers[:3])
+    is_shared = size >= shared_files.BYTES_MIN and _share(parts, result_at)
     reply = b"" if is_shared else b"".join(parts)
     headers = [(b"content-length", b"%d" % len(reply))]
     await request.send({"type": "http.response.start", "status": status, "headers": headers})
@@ -45,16 +49,7 @@ async def _receive(request: Request) -> bytes:
             return b"".join(pieces)
 
 
-def _read_arguments(body: bytes, address: Address) -> tuple[Route, tuple[Any, ...], dict[str, Any]]:
-    if address == shared_files.NOWHERE:
-        packed = memoryview(body)[ADDRESSES.size :]
-    else:
-        packed = shared_files.view(address)
-    fields, args, kwargs = serialization.unpack(packed)
-    return Route(**fields), args, kwargs
-
-
-def _share(parts: serialization.Parts, address: Address) -> bool:
+def _share(parts: serialization.Parts, address: shared_files.Address) -> bool:
     try:
         shared_files.write(address, parts)
     except OSError:

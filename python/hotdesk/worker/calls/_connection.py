@@ -38,18 +38,15 @@ class Connection:
         self._socket = socket.socket(socket.AF_UNIX)
         self.fd = self._socket.fileno()
         try:
-            self._connect(f"\0hotdesk-calls/{os.path.basename(control_path)}")
+            self._socket.settimeout(None)
+            self._socket.connect(f"\0hotdesk-calls/{os.path.basename(control_path)}")
+            peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            # Once a server has gone, anyone may take its address, and replies are unpickled.
+            if _CREDENTIALS.unpack(peer)[1] not in (os.geteuid(), 0):
+                raise PermissionError("another user has its address")
         except OSError:
             self.close()
             raise
-
-    def _connect(self, address: str) -> None:
-        self._socket.settimeout(None)
-        self._socket.connect(address)
-        peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        # Once a server has gone, anyone may take its address, and replies are unpickled.
-        if _CREDENTIALS.unpack(peer)[1] not in (os.geteuid(), 0):
-            raise PermissionError("another user has its address")
 
     def send(self, head: bytes, arguments: bytes | SharedFile) -> None:
         """Takes `arguments` if it is a file. Blocks only briefly: the core always reads."""

@@ -9,6 +9,7 @@ One lock guards everything.
 
 import asyncio
 import contextlib
+import functools
 import resource
 import select
 import threading
@@ -112,11 +113,8 @@ class ConnectionPool:
     def retain_reader_thread(self) -> None:
         if self._reader_poll is None:
             self._reader_poll = select.epoll()
-            thread = threading.Thread(
-                target=self._run_reader, args=[self._reader_poll], name="hotdesk-calls"
-            )
-            thread.daemon = True
-            thread.start()
+            read = functools.partial(self._run_reader, self._reader_poll)
+            threading.Thread(target=read, name="hotdesk-calls", daemon=True).start()
         self._reader_users += 1
         if self._reader_users == 1:
             self._reader_poll.register(self._ready.fileno(), select.EPOLLIN)
@@ -125,13 +123,6 @@ class ConnectionPool:
         self._reader_users -= 1
         if self._reader_poll and not self._reader_users:
             self._reader_poll.unregister(self._ready.fileno())
-
-    def point_at(self, control_path: str) -> None:
-        self._control_path = control_path
-        for connection in self._busy.values():
-            connection.is_stale = True
-        while self._idle:
-            self._idle.pop().close()
 
     def _read_reply(self, listener: Listener) -> None:
         connection = self._busy[listener]
@@ -150,6 +141,15 @@ class ConnectionPool:
             listener._on_pieces(pieces, has_ended)
 
     # ---- Outside the lock ----
+
+    def point_at(self, control_path: str) -> None:
+        """Sends later calls to another server."""
+        with self.lock:
+            self._control_path = control_path
+            for connection in self._busy.values():
+                connection.is_stale = True
+            while self._idle:
+                self._idle.pop().close()
 
     def listeners(self) -> list[Listener]:
         """Returns the calls that have been sent and have not ended."""

@@ -80,25 +80,25 @@ class Background:
                 yield f"{count} call{'s' * (count > 1)} in a pool"
             elif (stack.is_empty or stack.outlook() is Outlook.BLOCKED) and _is_runnable(thread):
                 yield f"a thread{stack.describe()}"  # Runnable, but yet to run.
-            elif (stack.is_users and thread in self._queue_jobs) or (
-                _is_for_request(frames) and (stack.is_users or _is_one_call(thread, frames))
-            ):
-                if self._is_unfinished(thread, stack, is_job=True, is_sure=True):
+            else:
+                is_job = (stack.is_users and thread in self._queue_jobs) or (
+                    _is_for_request(frames) and (stack.is_users or _is_one_call(thread, frames))
+                )
+                if (is_job or stack.is_users) and self._is_unfinished(thread, stack, is_job):
                     yield f"a thread{stack.describe()}"
-            elif stack.is_users and self._is_unfinished(thread, stack, is_job=False):
-                yield f"a thread{stack.describe()}"
 
     def other_work(self, *, is_parking: bool = False) -> Iterator[str]:
         """Yields the work that the shutdown code may end, and that is waited for after it."""
         for thread, frames in _threads():
             stack = Stack.of_thread(frames)
             outlook = stack.outlook()
-            if outlook is Outlook.BLOCKED or _is_pool_internal(thread, frames):
+            # An idle worker of a thread pool, or the manager of a process pool.
+            is_pool_internal = _is_pool_loop(frames[-1]) or hasattr(thread, "pending_work_items")
+            if outlook is Outlook.BLOCKED or is_pool_internal:
                 continue
-            is_joined = not is_parking and _would_be_joined(thread, frames)
             # Parking loses nothing, so a loop with no end need not keep the GPU.
             may_delay = not is_parking or outlook is Outlook.FINITE
-            if (is_joined and self._may_end(thread, frames, stack)) or (
+            if (not is_parking and self._is_worth_joining(thread, frames, stack)) or (
                 self._is_computing(thread) and (may_delay or self._has_grace_left(thread))
             ):
                 yield f"a thread{stack.describe()}"
@@ -114,9 +114,8 @@ class Background:
             if _is_for_request(frames) and (stack := Stack.of_thread(frames)).is_users:
                 yield f"a thread{stack.describe()}"
 
-    def _is_unfinished(
-        self, worker: object, stack: Stack, is_job: bool, *, is_sure: bool = False
-    ) -> bool:
+    def _is_unfinished(self, worker: object, stack: Stack, is_job: bool) -> bool:
+        """`is_job` says that a request or a queue's reader started the task or thread."""
         match stack.outlook():
             case Outlook.BACKLOG:
                 self._grace_started.pop(worker, None)
@@ -125,10 +124,17 @@ class Background:
                 return self._has_grace_left(worker)
             case Outlook.FINITE if is_job:
                 # A library's task may be a call, or the reader of a connection that stays open.
-                return is_sure or stack.is_users or self._has_grace_left(worker)
+                is_thread = isinstance(worker, threading.Thread)
+                return is_thread or stack.is_users or self._has_grace_left(worker)
         return False
 
-    def _may_end(self, thread: threading.Thread, frames: list[FrameType], stack: Stack) -> bool:
+    def _is_worth_joining(
+        self, thread: threading.Thread, frames: list[FrameType], stack: Stack
+    ) -> bool:
+        """Whether Python would join the thread at exit, and the thread may end."""
+        # Python would join a timer too, but one that starts its successor never ends.
+        if (thread.daemon or isinstance(thread, threading.Timer)) and not _is_in_pool(frames):
+            return False
         # A library's own loop may be waiting for Python's exit.
         is_service = not stack.is_users and stack.is_looping() and not _is_in_pool(frames)
         if stack.outlook() is Outlook.FINITE and not is_service:
@@ -197,11 +203,6 @@ def _is_pool_loop(frame: FrameType) -> bool:
     return code.co_name == "_worker" and code.co_filename.endswith("/concurrent/futures/thread.py")
 
 
-def _is_pool_internal(thread: threading.Thread, frames: list[FrameType]) -> bool:
-    """Whether it is an idle worker of a thread pool, or the manager of a process pool."""
-    return _is_pool_loop(frames[-1]) or hasattr(thread, "pending_work_items")
-
-
 def _count_pool_items(thread: threading.Thread, frames: list[FrameType]) -> int:
     """Counts a pool's pending calls, which no stack of this process shows."""
     if _is_pool_loop(frames[-1]):  # The worker is between two items.
@@ -209,8 +210,3 @@ def _count_pool_items(thread: threading.Thread, frames: list[FrameType]) -> int:
     if getattr(getattr(thread, "_target", None), "__qualname__", "") == "Pool._handle_results":
         return len(getattr(thread, "_args", [()])[-1])  # multiprocessing's.
     return len(getattr(thread, "pending_work_items", ()))  # ProcessPoolExecutor's, and loky's.
-
-
-def _would_be_joined(thread: threading.Thread, frames: list[FrameType]) -> bool:
-    """Python would wait for a timer too, but one that starts its successor never ends."""
-    return _is_in_pool(frames) or not (thread.daemon or isinstance(thread, threading.Timer))

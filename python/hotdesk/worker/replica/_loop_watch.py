@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from types import FrameType
 
 from hotdesk.base import origins
@@ -48,6 +49,7 @@ class LoopWatch:
             pause_s = _PAUSE_MIN_S if was_late else min(pause_s * 1.1, _PAUSE_MAX_S)
 
     def _ping(self) -> bool:
+        """Returns whether the loop answered late, and if so reports where it was blocked."""
         answered, began = threading.Event(), time.monotonic()
         self._loop.call_soon_threadsafe(answered.set)
         if answered.wait(_PING_TIMEOUT_S):
@@ -62,12 +64,9 @@ class LoopWatch:
         return True
 
 
-def _find_culprit(frame: FrameType | None) -> str | None:
+def _find_culprit(innermost: FrameType | None) -> str | None:
     """Returns the blocking line, or None if no handler runs, as when waiting for a CPU."""
-    frames: list[FrameType] = []  # The innermost first.
-    while frame:
-        frames.append(frame)
-        frame = frame.f_back
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
     if any(each.f_code.co_filename == _BATCHING for each in frames):
         return None  # A batch runs on behalf of all the requests.
     external = [

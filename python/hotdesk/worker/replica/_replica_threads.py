@@ -15,8 +15,8 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from hotdesk.spec.adapter import AsgiApp, Lifecycle, Receive, Replica, Scope, Send, Service
-from hotdesk.worker import _control, _cuda_streams, _thread_pools, consumers, event_loop
+from hotdesk.spec.adapter import Lifecycle, Replica, Service
+from hotdesk.worker import _control, _thread_pools, consumers, event_loop
 
 Wrap = Callable[[Lifecycle], Lifecycle]
 
@@ -43,11 +43,11 @@ def run(serve_message: dict[str, Any], run_consumer: Callable[[Replica, Wrap], N
                 threads.append(threading.Thread(None, context.copy().run, name, arguments))
                 threads[-1].start()
             constructed.wait()
-            _cuda_streams.enable(index)
-            _cuda_streams.use(index)
-            yield replace(service, app=_on_its_stream(service.app, index))
+            consumers.enable_stream(index)
+            # A request may be the first to find that CUDA has started.
+            yield replace(service, app=consumers.bind(service.app))
             drained.add(index)
-            while len(drained) < count:  # The core must see this loop turn.
+            while len(drained) < count:  # Polls, since the core takes a blocked loop for a hang.
                 await asyncio.sleep(_DRAIN_POLL_S)
 
     def run_thread(index: int) -> None:
@@ -66,11 +66,3 @@ def run(serve_message: dict[str, Any], run_consumer: Callable[[Replica, Wrap], N
     run_consumer(replicas[0], functools.partial(synchronised, 0))
     for thread in threads:
         thread.join()
-
-
-def _on_its_stream(app: AsgiApp, index: int) -> AsgiApp:
-    def call(scope: Scope, receive: Receive, send: Send) -> Any:
-        _cuda_streams.use(index)
-        return app(scope, receive, send)
-
-    return call

@@ -24,6 +24,8 @@ def _stop_claiming() -> None:
 
 
 class Seat:
+    """One consumer's use of its GPU."""
+
     def __init__(self) -> None:
         self.awake = asyncio.Lock()  # Held by code that may use the GPU, and while quiesced.
         self._has_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))

@@ -7,6 +7,7 @@ import inspect
 import os
 import queue
 import threading
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -25,11 +26,13 @@ _GIVES = "put", "put_nowait", "append"
 
 
 class Outlook(enum.Enum):
+    """What a task or a thread will do if it is left to run."""
+
     BACKLOG = enum.auto()  # Reads a queue, and has an item in hand or more to come.
     POLLS = enum.auto()  # Polls an empty queue, and may or may not have an item in hand.
     BLOCKED = enum.auto()  # Waits on an empty queue, an event or a long sleep.
     ENDLESS = enum.auto()  # Runs a loop that it will not leave by itself.
-    FINITE = enum.auto()
+    FINITE = enum.auto()  # Ends by itself.
 
 
 class Stack:
@@ -39,6 +42,8 @@ class Stack:
         self._users = [each for each in frames if origins.is_users(each.f_code.co_filename)]
         # Loops deep in a library do not count: they do one finite thing, such as read a reply.
         self._own = self._users or frames[:1]
+        self.is_users = bool(self._users)  # Some frame is the user's code.
+        self.is_empty = not frames  # The thread is between two calls, or in one that is not Python.
 
     @classmethod
     def of_task(cls, task: "asyncio.Task[Any]") -> "Stack":
@@ -53,15 +58,6 @@ class Stack:
     def of_thread(cls, frames: list[FrameType]) -> "Stack":
         first = next((i for i, each in enumerate(frames) if not _is_plumbing(each)), len(frames))
         return cls(frames[first:])
-
-    @property
-    def is_users(self) -> bool:
-        return bool(self._users)
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether the thread is between two calls, or in a call that is not Python code."""
-        return not self._frames
 
     def is_looping(self) -> bool:
         return any(_bytecode.Frame(each).is_looping() for each in self._own)
@@ -122,12 +118,8 @@ class Stack:
         return False
 
 
-def frames_from(innermost: FrameType | None) -> list[FrameType]:
-    frames = []
-    while innermost:
-        frames.append(innermost)
-        innermost = innermost.f_back
-    return frames[::-1]
+def frames_from(innermost: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
 
 
 def _is_plumbing(frame: FrameType) -> bool:
@@ -142,7 +134,7 @@ def _calls_here(frame: _bytecode.Frame, *endings: str) -> list[_bytecode.Use]:
 
 
 def _queue_reads(frame: _bytecode.Frame) -> list[tuple[_bytecode.Use, Any]]:
-    """Finds reads of work queues. One that the same code fills, with no `task_done`, is a pool."""
+    """Finds reads of work queues. Skips a resource pool: the same code puts, with no task_done."""
     dotted = {use.names for use in frame.uses}
     reads = []
     for use in frame.uses:

@@ -57,6 +57,7 @@ def on_serving() -> None:
 
 
 def announce_stop() -> None:
+    """Tells the app that it is stopping, as uvicorn would before its shutdown code."""
     if _server.should_exit:
         return
     _server.should_exit = True
@@ -79,6 +80,7 @@ def _ask_for_drain() -> None:
 
 
 def _take_over(handlers: dict[int, Any]) -> None:
+    """Installs our handler, and saves the app's in `handlers`."""
     for number in _SIGNALS:
         theirs = signal.signal(number, _server.handle_exit)
         if callable(theirs) and theirs not in (_server.handle_exit, signal.default_int_handler):

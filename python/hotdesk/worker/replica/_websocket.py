@@ -1,4 +1,4 @@
-"""ASGI's WebSocket protocol over an request. src/core/websocket.h has the wire."""
+"""ASGI's WebSocket protocol over a request. src/core/websocket.h describes the messages."""
 
 import asyncio
 import base64

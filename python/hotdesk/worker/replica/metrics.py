@@ -18,8 +18,6 @@ from typing import Any, Literal
 from hotdesk.base import texts
 from hotdesk.worker import _control, consumers
 
-__all__ = ["Counter", "Gauge", "Histogram"]
-
 Labels = Mapping[str, str]
 _Series = tuple[tuple[str, str], ...]
 

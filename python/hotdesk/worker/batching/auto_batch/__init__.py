@@ -41,4 +41,4 @@ async def call(function: Callable[[], _T], *, owner: object) -> _T:
     """
     from hotdesk.worker.batching.auto_batch import _scheduler
 
-    return await _scheduler.of_running_loop().perform(_scheduler.Turn(function, owner))
+    return await _scheduler.perform(_scheduler.Turn(function, owner))

@@ -7,7 +7,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -39,11 +39,9 @@ class Modes(NamedTuple):
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self.is_inference))
-            stack.enter_context(torch.set_grad_enabled(self.has_gradients))
-            if self.stream is not None:
-                stack.enter_context(torch.cuda.stream(self.stream))
+        stream = nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+        inference = torch.inference_mode(self.is_inference)
+        with inference, torch.set_grad_enabled(self.has_gradients), stream:
             yield
 
 
@@ -86,9 +84,12 @@ class Call:
         self.length: int = first.shape[1] if "input_ids" in self._inputs else 0
         self.modes = Modes.read(first.device)
 
+        # `_examine` may change these three.
+        self.weight = self.length  # A length that is proportional to the call's cost.
+        self._forward: Callable[..., Any] | None = None  # See `proof.Batch.forward`.
+        self._pads_left = False
         settings, may_be_padded = self._examine()
         self._may_be_padded = may_be_padded = may_be_padded and self._find_mask()
-        self.weight = self._weigh()
         # Calls of a kind share a proof.
         self.kind: Hashable = method, may_be_padded, *self._inputs, *sorted(settings)
         self.group: Hashable = (
@@ -109,16 +110,8 @@ class Call:
         """Returns the settings in force, and whether they allow padding."""
         raise NotImplementedError
 
-    def join(self, calls: Sequence["Call"]) -> proof.Batch:
-        """Pads and concatenates the inputs of calls that share this call's `group`."""
-        raise NotImplementedError
-
     def run_merged(self, calls: Sequence["Call"], batch: proof.Batch) -> list[Any]:
         raise NotImplementedError
-
-    def _weigh(self) -> int:
-        """Returns a length that is proportional to the call's cost."""
-        return self.length
 
     def _check_inputs(self) -> torch.Tensor:
         if ("input_ids" in self._inputs) == ("pixel_values" in self._inputs):
@@ -150,20 +143,19 @@ class Call:
             self._inputs["attention_mask"] = torch.ones_like(ids)
         return True
 
-    def _join(
-        self, calls: Sequence["Call"], forward: Callable[..., Any] | None, *, pads_left: bool
-    ) -> proof.Batch:
+    def join(self, calls: Sequence["Call"]) -> proof.Batch:
+        """Pads and concatenates the inputs of calls that share this call's `group`."""
         if not self._may_be_padded:
             inputs = {n: torch.cat([call._inputs[n] for call in calls]) for n in self._inputs}
-            return proof.Batch(model=self.model, forward=forward, inputs=inputs)
-        padding = proof.Padding(self._find_pad_id() or 0, pads_left)
+            return proof.Batch(model=self.model, forward=self._forward, inputs=inputs)
+        padding = proof.Padding(self._find_pad_id() or 0, self._pads_left)
         lengths = [call.length for call in calls for _ in range(call.rows)]
         inputs = {
             name: torch.cat([padding.add(name, call._inputs[name], max(lengths)) for call in calls])
             for name in self._inputs
         }
         return proof.Batch(
-            model=self.model, forward=forward, inputs=inputs, padding=padding, lengths=lengths
+            model=self.model, forward=self._forward, inputs=inputs, padding=padding, lengths=lengths
         )
 
 
@@ -184,12 +176,10 @@ class ForwardPass(Call):
             is_known = name in _FORWARD_OPTIONS and isinstance(value, bool)
             if not (is_known or value is None or value is False):
                 raise Unsafe(f"they pass {name}, which is not known to be safe in a batch")
-        # A decoder's padding on the left attends to nothing, and so to every position alike.
+        self._forward = functools.partial(self._run, **self._options)
+        # In a decoder, left padding attends to every position alike, so adding more changes it.
         mask = self._inputs.get("attention_mask")
         return self._options, mask is None or bool(mask[:, 0].all())
-
-    def join(self, calls: Sequence[Call]) -> proof.Batch:
-        return self._join(calls, functools.partial(self._run, **self._options), pads_left=False)
 
     def run_merged(self, calls: Sequence[Call], batch: proof.Batch) -> list[Any]:
         output = self._run(**batch.inputs, **self._options)
@@ -232,26 +222,22 @@ class Generation(Call):
         given = dict(self._options)
         configs = self.model.generation_config, given.pop("generation_config", None)
         settings = self._settings = rules.safe_settings(given, *configs)
+        # Most of the cost is in the new tokens, which padding leaves as they are.
+        self.weight += 4 * int(settings.get("max_new_tokens", 20))
         may_be_padded = rules.allow_padding(settings, self.model)
         if self.model.config.is_encoder_decoder:
             return settings, may_be_padded
         if not self.length:
             raise Unsafe("they give a decoder-only model no input_ids")
 
+        self._pads_left = True
         mask = self._inputs.get("attention_mask")
         is_left_padded = mask is None or bool(mask[:, -1].all())
         return settings, may_be_padded and is_left_padded
 
-    def _weigh(self) -> int:
-        """Most of the cost is in the new tokens, which padding leaves as they are."""
-        return self.length + 4 * int(self._settings.get("max_new_tokens", 20))
-
     def _find_pad_id(self) -> int | None:
         pad_id = self._settings.get("pad_token_id")
         return pad_id if isinstance(pad_id, int) and pad_id >= 0 else super()._find_pad_id()
-
-    def join(self, calls: Sequence[Call]) -> proof.Batch:
-        return self._join(calls, None, pads_left=not self.model.config.is_encoder_decoder)
 
     def run_merged(self, calls: Sequence[Call], batch: proof.Batch) -> list[Any]:
         has_prompt = not self.model.config.is_encoder_decoder

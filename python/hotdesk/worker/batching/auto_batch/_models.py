@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from hotdesk import spec
 from hotdesk.base import errors
-from hotdesk.base.import_hooks import after_import
+from hotdesk.base.import_hooks import after_import, replacing
 from hotdesk.worker.batching import batcher, rules
 from hotdesk.worker.batching.auto_batch import _scheduler
 
@@ -36,13 +36,12 @@ def _wrap_forward(base: Any) -> None:
             wrapped.add(cls)
             _wrap(cls, "forward")
 
-    @functools.wraps(construct)
+    @replacing(base, "__init__")
     def wrap_and_construct(model: Any, /, *args: Any, **kwargs: Any) -> None:
         wrap_once(type(model))
         construct(model, *args, **kwargs)
 
     _wrap(base, "__call__")
-    base.__init__ = wrap_and_construct
     known = base.__subclasses__()  # Their models may have been made by an import.
     for cls in known:
         known += cls.__subclasses__()
@@ -57,7 +56,7 @@ def _wrap(cls: type, name: str) -> None:
     compiler = getattr(sys.modules.get("torch"), "compiler", None)
     is_compiling = getattr(compiler, "is_compiling", bool)
 
-    @functools.wraps(original)
+    @replacing(cls, name)
     def intercept(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(model, *args, **kwargs)
@@ -79,8 +78,6 @@ def _wrap(cls: type, name: str) -> None:
             return methods[turn.scheduler, generates].call(turn, model, original, args, kwargs)
         finally:
             this_thread.turn = turn
-
-    setattr(cls, name, intercept)
 
 
 class _Method:
@@ -127,8 +124,9 @@ class _Method:
         if not blocker:
             try:
                 # A hook or a mode that this request has set must not apply to others' calls.
-                if is_first or yields:
-                    self._inspect(model)
+                if (is_first or yields) and (fault := _merging.find_fault(model)):
+                    self._off_because = fault
+                    raise rules.Unsafe(fault)
                 describe = _merging.Generation if self._generates else _merging.ForwardPass
                 call = describe(model, method, args, kwargs)
             except rules.Unsafe as why:
@@ -147,13 +145,6 @@ class _Method:
         if is_first:
             _merging.watch_gradients(result, lambda: self._turn_off("the handler takes gradients"))
         return result
-
-    def _inspect(self, model: Any) -> None:
-        from hotdesk.worker.batching.auto_batch import _merging
-
-        if fault := _merging.find_fault(model):
-            self._turn_off(fault)
-            raise rules.Unsafe(fault)
 
     def _turn_off(self, because: str) -> None:
         self._off_because = because
@@ -188,7 +179,6 @@ class _Method:
             if len(calls) == 1 or self._off_because:
                 return self._compute_alone(calls)
             try:
-                self._inspect(calls[0].model)
                 results = self._compute_merged(calls)
             except rules.Unsafe as why:
                 self._turn_off(str(why))
@@ -216,6 +206,8 @@ class _Method:
     def _compute_merged(self, calls: list["Call"]) -> list[Any]:
         from hotdesk.worker.batching.auto_batch import _merging
 
+        if fault := _merging.find_fault(calls[0].model):
+            raise rules.Unsafe(fault)
         batch = calls[0].join(calls)
         results = calls[0].run_merged(calls, batch)
 

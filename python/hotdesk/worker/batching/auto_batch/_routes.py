@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from hotdesk.base.import_hooks import after_import
+from hotdesk.base.import_hooks import after_import, replacing
 from hotdesk.worker.batching.auto_batch import _scheduler
 
 # The functions that pass `run_in_threadpool` a route, rather than a dependency or a file's read.
@@ -39,7 +39,7 @@ def _wrap(to_thread: Any) -> None:
     async def take_turn(function: Callable[[], Any], route: Any, key: object) -> Any:
         turn = _scheduler.Turn(function, route, launch)
         try:
-            result = await _scheduler.of_running_loop().perform(turn)
+            result = await _scheduler.perform(turn)
             _calls_a_model.setdefault(key, False)
             return result
         finally:
@@ -56,20 +56,19 @@ def _wrap(to_thread: Any) -> None:
 
         return await original(run, **options)
 
-    @functools.wraps(original)
+    @replacing(to_thread, "run_sync")
     def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if not _is_called_for_route(sys._getframe(1)):
             return original(func, *args, **options)
         route = func
         while isinstance(route, functools.partial):
-            route = _unwrap_partial(route)
+            is_fastapis = getattr(route.func, "__module__", "").startswith("fastapi.")
+            route = route.keywords.get("function", route.func) if is_fastapis else route.func
         key = getattr(inspect.unwrap(route), "__code__", type(route))
         function = functools.partial(func, *args)
         if _calls_a_model.get(key, True):
             return take_turn(function, route, key)
         return observe(function, key, options)
-
-    to_thread.run_sync = run_sync
 
 
 def _is_called_for_route(frame: FrameType | None) -> bool:
@@ -81,8 +80,3 @@ def _is_called_for_route(frame: FrameType | None) -> bool:
             return (module, frame.f_code.co_name) in _CALLERS
         frame = frame.f_back
     return False
-
-
-def _unwrap_partial(partial: functools.partial[Any]) -> Any:
-    is_fastapis = getattr(partial.func, "__module__", "").startswith("fastapi.")
-    return partial.keywords.get("function", partial.func) if is_fastapis else partial.func

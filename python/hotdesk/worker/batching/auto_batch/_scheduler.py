@@ -8,14 +8,13 @@ never runs concurrently.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import os
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -41,14 +40,22 @@ this_thread = _Thread()
 _schedulers: dict[asyncio.AbstractEventLoop, "Scheduler"] = {}
 
 
-def of_running_loop() -> "Scheduler":
+async def perform(turn: "Turn[_T]") -> _T:
     loop = asyncio.get_running_loop()
-    return _schedulers.get(loop) or _schedulers.setdefault(loop, Scheduler(loop))
+    turn.scheduler = _schedulers.get(loop) or _schedulers.setdefault(loop, Scheduler(loop))
+    task = loop.create_task(turn.scheduler.run_turn(turn))
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if not turn.has_started:  # A thread cannot be stopped, so a started turn runs on.
+            task.cancel()
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        raise
 
 
 @dataclass
 class _Interruption:
-    wait: Callable[[], Awaitable[Any]] | None  # None waits for the handler to be empty.
+    wait: Callable[[], Awaitable[Any]] | None  # None waits for the interrupted turns to finish.
     outcome: queue.SimpleQueue[tuple[Any, BaseException | None]]
 
 
@@ -108,8 +115,11 @@ class Turn(Generic[_T]):
             change for change in changes if change.overwrites and scheduler.interrupted
         ]:
             names = {overwrites[0].name}
-        elif not (names := scheduler.record_changes(names)):
+        elif names.isdisjoint(scheduler.changed):
+            scheduler.changed |= names
             return None
+        else:
+            names &= scheduler.changed
         scheduler.off_because = (
             f"the handler changes {min(names)} before it calls the model, and another request "
             "would overwrite that. Keep it in a local variable, or change it after the call"
@@ -120,7 +130,8 @@ class Turn(Generic[_T]):
         return scheduler.off_because
 
     def has_other_requests(self) -> bool:
-        return self.scheduler.turn_count > 1 or self.scheduler.count_unclaimed(self.request) > 0
+        consumer = batcher.consumer_of(self.scheduler.loop)
+        return self.scheduler.turn_count > 1 or batcher.count_unclaimed(consumer, self.request) > 0
 
     def interrupt(self, wait: Callable[[], Awaitable[Any]]) -> Any:
         """Lets others run until `wait`, which is called on the loop, has a result."""
@@ -144,7 +155,7 @@ class _Waiter:
     """A turn or a batch that waits for the run lock, or holds it."""
 
     turn: Turn[Any] | None  # None for a batch.
-    is_new: bool
+    is_new: bool  # A new turn waits for the interrupted ones, once auto-batching is off.
     granted: asyncio.Future[None]
 
 
@@ -155,13 +166,13 @@ class Scheduler:
         self.loop = loop
         self.off_because: str | None = None  # Once set, no turn is interrupted again.
         self.turn_count = 0  # Turns that are queued, running or interrupted.
-        self.interrupted = 0
+        self.interrupted = 0  # Turns that are waiting at a model call.
+        self.changed: set[str] = set()  # The names of the state that some turn has changed.
         self.on_free: set[Callable[[], None]] = set()  # Called whenever the lock changes hands.
         self._turn_limit = asyncio.Semaphore(spec.TURNS_MAX)
         self._holder: _Waiter | None = None
         self._waiters: deque[_Waiter] = deque()
         self._stall_timer: asyncio.TimerHandle | None = None
-        self._changed: set[str] = set()
         self._paused_for: _native.Request | None = None
         self._lane_request: _native.Request | None = None
         # A stack, so that threads are reused. Each thread that runs a model gets an OpenMP
@@ -169,34 +180,13 @@ class Scheduler:
         self._idle_threads: list[ThreadPoolExecutor] = []
         self._batch_thread = ThreadPoolExecutor(1, thread_name_prefix="batch")
 
-    def record_changes(self, names: set[str]) -> set[str]:
-        """Records the names of changed state, and returns those that had changed before."""
-        again = names & self._changed
-        self._changed |= names
-        return again
-
-    def count_unclaimed(self, request: _native.Request | None) -> int:
-        consumer = batcher.consumer_of(self.loop)
-        return consumer.count_waiting_in_lane_of(request) if consumer and request else 0
-
     def count_incoming(self) -> int:
         """Counts the requests that hold the run lock or wait for it, and so may join a batch."""
         return sum(bool(waiter and waiter.turn) for waiter in (self._holder, *self._waiters))
 
     # ---- Turns and batches ----
 
-    async def perform(self, turn: Turn[_T]) -> _T:
-        turn.scheduler = self
-        task = asyncio.ensure_future(self._run_turn(turn))
-        try:
-            return await asyncio.shield(task)
-        except asyncio.CancelledError:
-            if not turn.has_started:  # A thread cannot be stopped, so a started turn runs on.
-                task.cancel()
-            task.add_done_callback(lambda _: task.cancelled() or task.exception())
-            raise
-
-    async def _run_turn(self, turn: Turn[_T]) -> _T:
+    async def run_turn(self, turn: Turn[_T]) -> _T:
         self.turn_count += 1
         try:
             async with self._turn_limit:
@@ -240,14 +230,9 @@ class Scheduler:
         interruption.outcome.put(outcome)
 
     async def run_batch(self, function: Callable[[], _T]) -> _T:
-        async with self._lock_for_batch():
-            return await self.loop.run_in_executor(self._batch_thread, batcher.contained, function)
-
-    @contextlib.asynccontextmanager
-    async def _lock_for_batch(self) -> AsyncIterator[None]:
         await self._acquire(None, is_new=False)
         try:
-            yield
+            return await self.loop.run_in_executor(self._batch_thread, batcher.contained, function)
         finally:
             self._release(None)
 
@@ -313,7 +298,8 @@ class Scheduler:
         if not holder or not (self._waiters or self.interrupted):
             return
         thread = holder.turn.thread if holder.turn else None
-        cpu_s = _read_cpu_s(thread) if thread else 0
+        # Our threads outlive their turns, so the clock exists.
+        cpu_s = time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) if thread else 0
         is_stuck = holder is suspect and cpu_s - suspect_cpu_s < _STALL_CPU_S
         is_needed = self.interrupted or any(c.turn and c.turn.launch for c in self._waiters)
         if thread and is_stuck and is_needed and _may_wait_for_thread(thread):
@@ -330,11 +316,6 @@ class Scheduler:
             errors.warn(f"--auto-batch is off, because {self.off_because}")
         self._holder = None
         self._grant_next()
-
-
-def _read_cpu_s(thread: threading.Thread) -> float:
-    """Returns a thread's CPU time. Our threads outlive their turns, so its clock exists."""
-    return time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0))
 
 
 def _may_wait_for_thread(thread: threading.Thread) -> bool:

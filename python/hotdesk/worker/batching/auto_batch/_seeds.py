@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hotdesk.base.import_hooks import after_import
+from hotdesk.base.import_hooks import after_import, replacing
 
 _Stream = tuple[Callable[[], Any], Callable[[Any], object]]  # A state's getter and setter.
 
@@ -32,13 +32,11 @@ def watch() -> None:
 def _wrap(module: Any, name: str, stream: _Stream) -> None:
     original = getattr(module, name)
 
-    @functools.wraps(original)
+    @replacing(module, name)
     def seed(*args: Any, **kwargs: Any) -> Any:
         if _this_thread.seeded is not None:
             _this_thread.seeded.add(stream)
         return original(*args, **kwargs)
-
-    setattr(module, name, seed)
 
 
 def _read_torch() -> tuple[Any, Any]:

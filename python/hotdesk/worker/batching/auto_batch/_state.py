@@ -86,17 +86,14 @@ class Change:
     new: Any
 
     @property
-    def can_be_undone(self) -> bool:
-        return self.key is not _ABSENT or type(self.old) is type(self.new) is list
-
-    @property
     def overwrites(self) -> bool:
         return self.old is not _ABSENT
 
 
 @contextmanager
 def undone(changes: list[Change]) -> Iterator[None]:
-    possible = [change for change in changes if change.can_be_undone]
+    """Restores the old values for a while, except in a container too large to have been copied."""
+    possible = [c for c in changes if c.key is not _ABSENT or type(c.old) is type(c.new) is list]
     for change in possible:
         change.watched.write(change.key, change.old)
     try:
@@ -142,7 +139,7 @@ class Snapshot:
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             self._watch(name, cell, 1)
-        if _is_users_file(function.__code__.co_filename):
+        if not origins.is_library(function.__code__.co_filename):
             self._watch("the global ", function.__globals__, 0)
         if inspect.isfunction(wrapped := getattr(function, "__wrapped__", None)):
             self._add_function(wrapped)
@@ -240,11 +237,7 @@ def _is_users_package(name: str) -> bool:
         return True
     file = getattr(sys.modules[name], "__file__", None)
     if file is None:  # Built in, or a folder with no __init__.py.
-        return any(map(_is_users_file, getattr(sys.modules[name], "__path__", ())))
+        return not all(map(origins.is_library, getattr(sys.modules[name], "__path__", ())))
     # A library may be installed anywhere, but then has its record beside it.
     is_installed = any(Path(file).parent.parent.glob(f"{name}-*.dist-info"))
-    return _is_users_file(file) and not is_installed and name not in ("hotdesk", "transformers")
-
-
-def _is_users_file(path: str) -> bool:
-    return not origins.is_library(path)
+    return not (origins.is_library(file) or is_installed or name in ("hotdesk", "transformers"))
