@@ -21,7 +21,7 @@ struct echo {
     unsigned long sent, count;
 };
 
-static struct list held = {&held, &held};
+static struct list held;
 static unsigned cancelled, paused;
 static bool is_sick;
 
@@ -146,6 +146,7 @@ int main(void)
                                                       .check_health = check_health};
     static struct worker worker;
 
+    list_init(&held);
     worker_start(&worker, &callbacks);
     worker_run(&worker);
     printf("the echo has drained, with %u running\n", worker.running);

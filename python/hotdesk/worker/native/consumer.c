@@ -169,7 +169,7 @@ static void on_blocking(struct worker *Py_UNUSED(worker), bool is_blocked)
 
 static PyObject *method_start_claiming(struct consumer *consumer, PyObject *Py_UNUSED(unused))
 {
-    on_claimable(&consumer->worker);
+    consumer->worker.callbacks->on_claimable(&consumer->worker);
     Py_RETURN_NONE;
 }
 
