@@ -22,7 +22,6 @@ def main() -> None:
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write(_OOM_SCORE_ADJUSTMENT)
 
-    _control.send("hello", pid=os.getpid())
     message, _ = _control.receive()
     try:
         if folder:

@@ -156,7 +156,8 @@ static void on_closed(uv_handle_t *handle)
 {
     struct channel *channel = (struct channel *)handle;
     buffer_fini(&channel->input);
-    channel->events->on_closed(channel);
+    if (channel->events->on_closed)
+        channel->events->on_closed(channel);
 }
 
 void channel_close(struct channel *channel)
