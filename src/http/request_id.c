@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <uv.h>
 
-enum { UUID_BYTES = 16 };
+enum { UUID_BYTES = 16, POOL_IDS = 256 }; /* One system call gets the randomness for that many. */
 
 void request_id_adopt(struct request_id *id, struct bytes offered)
 {
@@ -16,26 +16,15 @@ void request_id_adopt(struct request_id *id, struct bytes offered)
     id->size = (uint8_t)offered.size;
 }
 
-/* One system call serves 256 requests. */
-static uint8_t *take_random_bytes(void)
-{
-    static uint8_t pool[256 * UUID_BYTES];
-    static size_t left;
-
-    if (!left) {
-        int error = uv_random(NULL, NULL, pool, sizeof pool, 0, NULL);
-        assert(!error);
-        left = sizeof pool;
-    }
-    left -= UUID_BYTES;
-    return pool + left;
-}
-
 void request_id_make(struct request_id *id)
 {
     static const char hex[] = "0123456789abcdef";
-    uint8_t *uuid = take_random_bytes();
+    static uint8_t pool[POOL_IDS][UUID_BYTES];
+    static size_t used;
 
+    int error = used % POOL_IDS ? 0 : uv_random(NULL, NULL, pool, sizeof pool, 0, NULL);
+    assert(!error);
+    uint8_t *uuid = pool[used++ % POOL_IDS];
     uuid[6] = (uint8_t)((uuid[6] & 0x0f) | 0x40); /* Version 4. */
     uuid[8] = (uint8_t)((uuid[8] & 0x3f) | 0x80); /* The RFC 4122 variant. */
     id->size = 0;

@@ -233,7 +233,7 @@ static int start_write(struct connection *connection)
     struct spool *spool = &connection->spool;
 
     if (spool_size(spool)) {
-        struct bytes piece;
+        struct bytes piece = {0};
         int error = spool_peek(spool, WAITING_PIECE_BYTES, &piece);
         if (error)
             return error;
