@@ -81,7 +81,7 @@ static void play(const struct mix *mix)
 
     sim_init(&sim, (struct sim_hooks){.on_plan = on_plan});
     for (unsigned i = 0; i < GPUS; i++)
-        gpus[i] = (struct plan_gpu){i, GIB(80)};
+        gpus[i] = (struct plan_gpu){.number = i, .total_bytes = GIB(80)};
     plan_on_gpus(&sim.plan, gpus, GPUS, true, NULL);
     if (mix->host_bytes)
         plan_on_host_budget(&sim.plan, mix->host_bytes);

@@ -18,6 +18,7 @@ struct deployment *app_find_deployment(const struct app *app, struct bytes name)
 
 struct app *apps_find(const struct deployments *deployments, const char *name, enum app_state state)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not see app_free() change the list. */
     APPS_EACH (app, deployments)
         if (app->state == state && !strcmp(app->spec.name, name))
             return app;

@@ -26,9 +26,11 @@ struct app {
 
 /* Loops that declare `item`. `break` does not end APP_EACH_DEPLOYMENT. */
 #define APPS_EACH(item, deployments) LIST_EACH (item, &(deployments)->apps, struct app, link)
+/* NOLINTBEGIN(bugprone-macro-parentheses): a name cannot be parenthesised. */
 #define APP_EACH_DEPLOYMENT(item, app)                                                             \
     for (size_t at_ = 0; at_ < (app)->spec.deployment_count; at_++)                                \
         for (struct deployment *item = app_deployment(app, at_); item; item = NULL)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Takes `spec`, and leaves it empty. Returns NULL and sets errno on failure. */
 struct app *app_new(struct deployments *deployments, struct spec_app *spec);

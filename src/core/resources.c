@@ -82,9 +82,9 @@ void resources_update_gpus(struct plan *plan, const struct gpus *gpus)
 
     for (unsigned i = 0; i < gpus->count; i++) {
         const struct gpu *gpu = &gpus->devices[i];
-        all[i] = (struct plan_gpu){gpu->number, gpu->total_bytes,
+        all[i] = (struct plan_gpu){gpu->total_bytes,
                                    gpu->is_lost ? gpu->total_bytes : gpu->foreign_bytes,
-                                   gpu->is_exclusive, gpu->fault};
+                                   gpu->number, gpu->is_exclusive, gpu->fault};
     }
     plan_on_gpus(plan, all, gpus->count, gpus->can_park, gpus->no_parking_reason);
 }

@@ -228,9 +228,8 @@ static void become_awake(struct sim_replica *replica)
     dispatch(replica->deployment);
 }
 
-static void on_measured(struct sim_event *event)
+static void measure(struct sim_replica *replica)
 {
-    struct sim_replica *replica = CONTAINER_OF(event, struct sim_replica, measured);
     struct sim_deployment *deployment = replica->deployment;
 
     plan_on_measured(deployment->planned, deployment->model.gpu_bytes,
@@ -238,6 +237,11 @@ static void on_measured(struct sim_event *event)
     plan_on_memory(replica->planned, deployment->model.host_bytes, (struct footprint_reading){0},
                    deployment->sim->now_ns);
     deployment->sim->must_plan = true;
+}
+
+static void on_measured(struct sim_event *event)
+{
+    measure(CONTAINER_OF(event, struct sim_replica, measured));
 }
 
 static void end_load(struct sim_replica *replica)
@@ -250,7 +254,7 @@ static void end_load(struct sim_replica *replica)
             event_queue_set(&sim->events, &replica->measured,
                             sim->now_ns + deployment->model.measure_ns);
         else
-            on_measured(&replica->measured);
+            measure(replica);
         become_awake(replica);
         return;
     }
@@ -325,14 +329,15 @@ static void start_replica(struct sim_deployment *deployment, struct plan_replica
 
 static void report_activity(const struct sim_replica *replica, uint64_t now_ns)
 {
-    const struct sim_request *oldest = LIST_FIRST(&replica->requests, struct sim_request, link);
-    struct plan_activity activity = {replica->running, oldest ? oldest->started_ns : 0,
-                                     replica->used_ns, NEVER};
+    struct plan_activity activity = {replica->running, 0, replica->used_ns, NEVER};
 
-    LIST_EACH (request, &replica->requests, struct sim_request, link)
+    LIST_EACH (request, &replica->requests, struct sim_request, link) {
+        if (&request->link == replica->requests.next)
+            activity.oldest_ns = request->started_ns;
         if (request->is_stream)
             activity.streaming_since_ns =
                 units_min(activity.streaming_since_ns, request->started_ns);
+    }
     plan_on_activity(replica->planned, activity, now_ns);
 }
 

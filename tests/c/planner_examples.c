@@ -38,7 +38,8 @@ void add_gpus(unsigned count)
     struct plan *plan = &machine.sim.plan;
 
     for (; count; count--, plan->gpu_count++)
-        plan->gpus[plan->gpu_count] = (struct plan_gpu){plan->gpu_count, GIB(16)};
+        plan->gpus[plan->gpu_count] =
+            (struct plan_gpu){.number = plan->gpu_count, .total_bytes = GIB(16)};
 }
 
 struct sim_model model(double gpus, uint32_t min_replicas, uint32_t max_replicas)

@@ -180,7 +180,8 @@ static void set_up(struct run *run)
     plan->host_budget_bytes = PROCESS_BYTES * workload->gpus * workload->seats_each +
                               (PROCESS_BYTES + MODEL_BYTES) * workload->parked_max;
     for (; plan->gpu_count < workload->gpus; plan->gpu_count++)
-        plan->gpus[plan->gpu_count] = (struct plan_gpu){plan->gpu_count, GIB(16)};
+        plan->gpus[plan->gpu_count] =
+            (struct plan_gpu){.number = plan->gpu_count, .total_bytes = GIB(16)};
     for (unsigned i = 0; i < workload->apps; i++) {
         struct client *client = &run->clients[i];
         snprintf(client->name, sizeof client->name, "app%u", i);

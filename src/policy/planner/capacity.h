@@ -80,9 +80,11 @@ static inline void amount_add(struct amount *to, struct amount amount, int sign)
 }
 
 /* Declares `item`, the pool of each GPU in `mask`. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a name cannot be parenthesised. */
 #define CAPACITY_EACH_GPU(item, capacity, mask)                                                    \
     for (uint64_t rest_ = (mask); rest_; rest_ &= rest_ - 1)                                       \
         for (struct pool *item = &(capacity)->gpus[__builtin_ctzll(rest_)]; item; item = NULL)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Sets a replica's fate, and updates the pools. Call it before the replica's state changes. A
  * replica that may not be stopped has to be parked, so FATE_LOSES_SEAT also charges the host for

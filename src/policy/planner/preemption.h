@@ -90,7 +90,7 @@ uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_ho
 /* Combines two preemptions that are both needed. */
 static inline struct preemption preemption_both(struct preemption this, struct preemption that)
 {
-    return (struct preemption){this.kind > that.kind ? this.kind : that.kind, WHY_NOTHING,
-                               units_max(this.delay_ns, that.delay_ns),
+    struct preemption harder = this.kind > that.kind ? this : that;
+    return (struct preemption){harder.kind, WHY_NOTHING, units_max(this.delay_ns, that.delay_ns),
                                this.harm_ns + that.harm_ns};
 }

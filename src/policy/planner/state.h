@@ -39,9 +39,9 @@ enum {
         LIST_EACH (replica, &deployment_->replicas, struct plan_replica, link)
 
 struct plan_gpu {
-    unsigned number; /* The number that users see. */
     uint64_t total_bytes;
     uint64_t foreign_bytes; /* Memory held by other programs and the driver. */
+    unsigned number;        /* The number that users see. */
     bool is_exclusive;      /* The GPU takes one process at a time. */
     bool is_unresponsive;   /* The driver hangs on this GPU, so it gets no new replica. */
 };
