@@ -237,7 +237,6 @@ void deployments_fini(struct deployments *deployments)
     user_metrics_fini(&deployments->user_metrics);
     events_fini(&deployments->events);
     table_fini(&deployments->requests);
-    launcher_fini(&deployments->launcher);
     gpus_fini(&deployments->gpus);
     processes_stop(&deployments->processes);
     plan_fini(&deployments->plan);

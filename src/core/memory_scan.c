@@ -93,11 +93,18 @@ static void schedule(struct memory_scanner *scanner)
                        0);
 }
 
-static void on_done(struct memory_scan *memory)
+static void scan_off_loop(uv_work_t *work)
 {
-    struct memory_scanner *scanner = CONTAINER_OF(memory, struct memory_scanner, memory);
+    memory_scan_run(&CONTAINER_OF(work, struct memory_scanner, work)->memory, "");
+}
+
+static void on_done(uv_work_t *work, int status)
+{
+    struct memory_scanner *scanner = CONTAINER_OF(work, struct memory_scanner, work);
+    struct memory_scan *memory = &scanner->memory;
     struct deployments *deployments = scanner->deployments;
 
+    (void)status; /* A scan is never cancelled. */
     scanner->is_wanted |= memory->is_incomplete;
     if (deployments && !memory->is_incomplete) {
         scanner->others_bytes = count_all(scanner);
@@ -142,8 +149,7 @@ static void start(uv_timer_t *timer)
     struct memory_scanner *scanner = CONTAINER_OF(timer, struct memory_scanner, timer);
     struct processes *processes = &scanner->deployments->processes;
 
-    scanner->memory =
-        (struct memory_scan){.spilled_bytes = *scanner->spilled_bytes, .done = on_done};
+    scanner->memory = (struct memory_scan){.spilled_bytes = *scanner->spilled_bytes};
     scanner->had_unknown_pid = false;
     add_pid(&scanner->memory, getpid(), 0);
     add_pid(&scanner->memory, processes->supervisor.pid, 0);
@@ -159,7 +165,7 @@ static void start(uv_timer_t *timer)
     scanner->is_running = true;
     scanner->is_wanted = scanner->is_urgent = false;
     scanner->started_ns = uv_hrtime();
-    memory_scan_start(&scanner->memory, timer->loop);
+    uv_queue_work(timer->loop, &scanner->work, scan_off_loop, on_done);
 }
 
 uint64_t memory_scanner_private_bytes(const struct memory_scanner *scanner,

@@ -15,6 +15,7 @@ struct memory_scanner {
     struct memory_scan last;   /* The last complete scan, with `private_bytes` of 0 for replicas. */
     struct deployments *deployments; /* NULL after memory_scanner_fini(). */
     uv_timer_t timer;
+    uv_work_t work;
     uint64_t started_ns;
     uint64_t complete_ns; /* When the last complete scan began. */
     bool had_unknown_pid; /* A process had no pid yet when this scan began. */

@@ -12,7 +12,7 @@
 
 /* ---- Host memory ---- */
 
-/* Returns when its current work began, or 0. A WebSocket or a very long request must not hide a
+/* Returns when the current work began, or 0. A WebSocket or a very long request must not hide a
  * leak, so its work, like a background task, counts from the replica's last reply frame. */
 static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
 {
@@ -23,8 +23,7 @@ static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
     return replica_running(replica) ? units_max(replica->used_ns, replica->since_ns) : 0;
 }
 
-/* Reports figures, plus the growth since `anonymous_bytes` was read. Returns whether they changed.
- */
+/* Reports figures, plus any growth since `anonymous_bytes`. Returns whether they changed. */
 static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes)
 {
     uint64_t then_bytes = replica->anonymous_bytes, now_ns = uv_hrtime();
@@ -73,7 +72,8 @@ void replica_memory_on_scan(struct replica *replica, const struct memory_use *us
         plan_on_first_scan(replica->planned, use->private_bytes,
                            loaded_bytes ? units_less(use->anonymous_bytes, loaded_bytes) : 0);
         replica->deployment->loaded_bytes = replica->planned->footprint.loaded_bytes;
-        /* Shared memory from the start may be weights that all map. Later growth is its own. */
+        /* Shared memory at load may be weights that siblings map too. Only later growth is its own.
+         */
         replica->loaded_shmem_bytes = use->shmem_bytes;
     }
     uint64_t own_bytes =

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "machine/cuda.h"
+#include "machine/process_tree.h"
 #include "machine/visible.h"
 #include "wire/wire.h"
 
@@ -135,7 +136,8 @@ static char *park(json_t *request, pid_t pid)
 {
     enum cuda_lock_result result;
 
-    if (json_is_true(json_object_get(request, "seek_children")) && cuda_is_used_by_children(pid)) {
+    if (json_is_true(json_object_get(request, "seek_children")) &&
+        process_tree_any(pid, cuda_is_used_by)) {
         json_object_set_new(request, "is_intact", json_true());
         return alloc_string(DRIVER_HAS_CHILDREN);
     }
