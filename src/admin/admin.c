@@ -19,9 +19,9 @@ enum { CONTROL_CONNECTIONS_MAX = 256 };
 extern const char dashboard_html[], dashboard_css[], dashboard_js[], dashboard_charts_js[];
 
 /* The page may load nothing from elsewhere, and run no inline script, such as in an app's name. */
-#define CONTENT_POLICY                                                                             \
-    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "                \
-    "img-src data:; base-uri 'none'; frame-ancestors 'none'"
+static const char content_policy[] =
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; frame-ancestors 'none'";
 
 /* Takes `json`, and returns the status 200. */
 static int add_json(struct buffer *body, json_t *json)
@@ -164,7 +164,7 @@ static void on_request(struct stream *stream)
                       BYTES("The admin port is read-only."));
     } else if (route->text) {
         stream_answer(stream, 200, route->content_type,
-                      STREAM_HEADERS("content-security-policy", CONTENT_POLICY,
+                      STREAM_HEADERS("content-security-policy", content_policy,
                                      "x-content-type-options", "nosniff", "cache-control",
                                      "no-cache"),
                       bytes_from(route->text));

@@ -205,8 +205,8 @@ static bool read_lines(struct log_file *file, FILE *stream, struct trace *trace)
     for (next = ungetc(next, stream); next != EOF; file->line_number += next == '\n') {
         int size = 0;
         /* This is getline() with a limit: it reads past the rest of a long line, but keeps none. */
-        fscanf(stream, "%65536[^\r\n]%n%*[^\r\n]", line, &size);
-        next = getc_unlocked(stream);
+        int matched = fscanf(stream, "%65536[^\r\n]%n%*[^\r\n]", line, &size);
+        next = matched == EOF ? EOF : getc_unlocked(stream);
         if (!file->first_with_nul && memchr(line, '\0', (size_t)size))
             file->first_with_nul = file->line_number;
         for (const char *text = line; text < line + size; text += strlen(text) + 1)
