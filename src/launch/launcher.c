@@ -88,12 +88,6 @@ void launcher_init(struct launcher *launcher, struct processes *processes, const
     list_init(&launcher->queue);
 }
 
-void launcher_fini(struct launcher *launcher)
-{
-    LIST_EACH (template, &launcher->templates, struct template, link)
-        destroy(template);
-}
-
 /* ---- For a deployment ---- */
 
 struct template *launcher_open(struct launcher *launcher, const struct spec_app *app,

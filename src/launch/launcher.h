@@ -58,9 +58,9 @@ struct template_info {
     bool sizes_thread_pools;       /* The user has not set OMP_NUM_THREADS. */
 };
 
+/* Needs no cleanup: launcher_close() and launcher_drop_unused() free every template. */
 void launcher_init(struct launcher *launcher, struct processes *processes, const struct gpus *gpus,
                    const struct settings *settings);
-void launcher_fini(struct launcher *launcher); /* Call processes_stop() before the loop runs on. */
 
 /* ---- For a deployment ---- */
 

@@ -1,7 +1,6 @@
 #include "machine/cuda.h"
 
 #include "base/alloc.h"
-#include "machine/process_tree.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -87,11 +86,6 @@ bool cuda_is_used_by(pid_t pid)
 {
     unsigned state;
     return api.cuCheckpointProcessGetState(pid, &state) == CU_SUCCESS;
-}
-
-bool cuda_is_used_by_children(pid_t pid)
-{
-    return process_tree_any(pid, cuda_is_used_by);
 }
 
 char *cuda_park(pid_t pid, enum cuda_lock_result *result)

@@ -28,9 +28,6 @@ char *cuda_make_context(void);
 
 bool cuda_is_used_by(pid_t pid); /* Whether that process has started CUDA. */
 
-/* Whether any other process in the tree of `pid` uses CUDA. */
-bool cuda_is_used_by_children(pid_t pid);
-
 /* The result of a park's first step. Unless it is CUDA_LOCKED, the process is running and intact.
  */
 enum cuda_lock_result {

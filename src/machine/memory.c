@@ -353,22 +353,3 @@ void memory_scan_run(struct memory_scan *scan, const char *root)
     scan->is_incomplete = kernel_file_shortages() != shortages;
     scan->cpu_ns = thread_cpu_ns() - began_ns;
 }
-
-static void on_work(uv_work_t *work)
-{
-    memory_scan_run(work->data, "");
-}
-
-static void on_worked(uv_work_t *work, int status)
-{
-    struct memory_scan *scan = work->data;
-
-    (void)status; /* A scan is never cancelled. */
-    scan->done(scan);
-}
-
-void memory_scan_start(struct memory_scan *scan, uv_loop_t *loop)
-{
-    scan->work.data = scan;
-    uv_queue_work(loop, &scan->work, on_work, on_worked);
-}

@@ -1,6 +1,6 @@
 /* Host memory: what our processes use, and how much they may use.
  *
- * Reading a large process's figures takes milliseconds, so a scan runs on libuv's thread pool. */
+ * Reading a large process's figures takes milliseconds, so never run a scan on the loop. */
 #pragma once
 
 #include <stdbool.h>
@@ -37,7 +37,6 @@ struct memory_scan {
     struct memory_use *uses;
     size_t count;
     uint64_t spilled_bytes; /* The memory that the calling process's own files take. */
-    void (*done)(struct memory_scan *scan);
 
     /* The budget: the most that these processes together may use. Free memory is read before and
      * after they are measured, which gives two figures. */
@@ -50,13 +49,7 @@ struct memory_scan {
     uint64_t unlisted_bytes;
     bool is_incomplete; /* Descriptors ran out, so no figure can be trusted. */
     uint64_t cpu_ns;    /* The CPU time that the scan took. */
-
-    uv_work_t work; /* Private. */
 };
-
-/* Runs a scan off the loop. The caller leaves `scan` alone until `done`, which always runs, later,
- * on the loop. */
-void memory_scan_start(struct memory_scan *scan, uv_loop_t *loop);
 
 /* Runs a scan, and blocks. `root` is where /proc and /sys are: "" except in tests.
  *

@@ -4,8 +4,9 @@
  * links, so it includes children that call setsid(). A process whose parent has exited is adopted
  * by the supervisor, and is from then on known only by its process group, unless it has left that.
  *
- * A walk reads one file of /proc for each thread, and is not a snapshot: a process that starts or
- * exits meanwhile may be missed. Any thread may call these. */
+ * A walk reads one file of /proc for each thread, or all of /proc for each process if the kernel
+ * has no `children` files. It may miss a process that starts or exits. Any thread may call these.
+ */
 #pragma once
 
 #include <stdbool.h>

@@ -253,11 +253,6 @@ static void on_supervisor_broken(struct channel *channel)
     processes->is_lost = true;
 }
 
-static void on_supervisor_closed(struct channel *channel)
-{
-    (void)channel;
-}
-
 static void on_supervisor_exit(uv_process_t *supervisor, int64_t status, int signal)
 {
     (void)status, (void)signal;
@@ -266,8 +261,7 @@ static void on_supervisor_exit(uv_process_t *supervisor, int64_t status, int sig
 
 static int start_supervisor(struct processes *processes, uv_loop_t *loop)
 {
-    static const struct channel_events events = {on_supervisor_report, NULL, on_supervisor_broken,
-                                                 on_supervisor_closed};
+    static const struct channel_events events = {on_supervisor_report, NULL, on_supervisor_broken};
     char program[PATH_MAX];
 
     int error = uv_exepath(program, &(size_t){sizeof program});

@@ -13,6 +13,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <uv.h>
 
 enum { PID = 7 };
 
@@ -346,30 +347,19 @@ static void version_1_is_found_in_a_container_that_shows_the_hosts_path(void **s
     assert_int_equal(budget_mib(), 8300);
 }
 
-static void forget_uses(struct memory_scan *scan)
-{
-    scan->count = 0;
-}
-
-static void this_machine_is_scanned_off_the_loop(void **state)
+static void this_machine_is_scanned(void **state)
 {
     struct memory_use use = {.pid = getpid()};
-    struct memory_scan scan = {.uses = &use, .count = 1, .done = forget_uses};
+    struct memory_scan scan = {.uses = &use, .count = 1};
     char *block = mmap(NULL, MIB(32), PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     uint64_t limit = uv_get_constrained_memory();
-    uv_loop_t loop;
 
     (void)state;
     memset(block, 1, MIB(32));
-    uv_loop_init(&loop);
-    memory_scan_start(&scan, &loop);
-    assert_int_equal(scan.count, 1);
-    uv_run(&loop, UV_RUN_DEFAULT);
-    assert_int_equal(scan.count, 0);
+    memory_scan_run(&scan, "");
     assert_in_range(use.private_bytes, MIB(32), use.pss_bytes);
     assert_in_range(scan.least_budget_bytes, MIB(32),
                     units_min(uv_get_total_memory(), limit ? limit : UINT64_MAX));
-    assert_int_equal(uv_loop_close(&loop), 0);
     munmap(block, MIB(32));
 }
 
@@ -392,7 +382,7 @@ int main(void)
         MADE_UP(a_cgroup_is_the_bound_only_if_it_allows_less_than_the_machine),
         MADE_UP(version_2_gives_the_limit_less_what_others_cannot_give_back),
         MADE_UP(version_1_is_found_in_a_container_that_shows_the_hosts_path),
-        cmocka_unit_test(this_machine_is_scanned_off_the_loop),
+        cmocka_unit_test(this_machine_is_scanned),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
