@@ -217,8 +217,10 @@ static void send_join(struct consumer *consumer)
 
 void consumers_start(struct replica *replica)
 {
-    send_serve(LIST_FIRST(&replica->consumers, struct consumer, link));
-    CONSUMERS_EACH (consumer, replica)
-        if (!consumer->channel)
+    CONSUMERS_EACH (consumer, replica) {
+        if (consumer->number == replica->number)
+            send_serve(consumer);
+        else
             send_join(consumer);
+    }
 }

@@ -25,14 +25,15 @@ static void report_demand(struct deployment *deployment, uint64_t now_ns)
 
 static void report_activity(struct replica *replica, uint64_t now_ns)
 {
-    const struct request *oldest = LIST_FIRST(&replica->requests, struct request, in_replica);
-    struct plan_activity activity = {replica_running(replica), oldest ? oldest->started_ns : 0,
-                                     replica->used_ns, NEVER};
+    struct plan_activity activity = {replica_running(replica), 0, replica->used_ns, NEVER};
 
-    LIST_EACH (request, &replica->requests, struct request, in_replica)
+    LIST_EACH (request, &replica->requests, struct request, in_replica) {
+        if (!activity.oldest_ns)
+            activity.oldest_ns = request->started_ns;
         if (request->stream->status)
             activity.streaming_since_ns =
                 units_min(activity.streaming_since_ns, request->replied_ns);
+    }
     activity_follow(replica, now_ns);
     plan_on_activity(replica->planned, activity, now_ns);
 }

@@ -455,13 +455,16 @@ static void on_launched(struct launch *launch, struct process *process,
     consumers_start(replica);
 }
 
-static void on_gpu_turn(struct gpu_client *client, const char *error)
+static void request_process(struct replica *replica)
 {
-    struct replica *replica = replica_of(client);
-
-    (void)error;
     enter(replica, REPLICA_LAUNCHING);
     launcher_request(replica->deployment->template, &replica->launch);
+}
+
+static void on_gpu_turn(struct gpu_client *client, const char *error)
+{
+    (void)error;
+    request_process(replica_of(client));
 }
 
 /* Host memory comes first, so that no replica holds a GPU turn while it waits for memory. */
@@ -475,7 +478,7 @@ void replica_on_memory_available(struct replica *replica)
         gpu_client_take_over(gpu);
     else if (gpu->gpu_mask && !gpu_client_request_turn(gpu, on_gpu_turn))
         return;
-    on_gpu_turn(gpu, NULL);
+    request_process(replica);
 }
 
 void replica_start(struct deployment *deployment, struct plan_replica *planned)

@@ -115,7 +115,8 @@ static void on_timer(uv_timer_t *timer)
                                                  units_seconds(waited_ns));
     json_t *answer =
         helper->failure || !helper->ready_ns ? json_pack("{sb}", "is_broken", true) : NULL;
-    retire(helper);
+    if (driver->helper == helper)
+        driver->helper = NULL;
     end_call(call, answer, error);
     json_decref(answer);
     free(error);
@@ -133,8 +134,9 @@ static void on_control(void *owner, const char *op, json_t *message)
     }
     LIST_EACH (call, &helper->driver->calls, struct call, link) {
         if (call->helper == helper && call->id == id) {
-            if (json_is_true(json_object_get(message, "is_broken")))
-                retire(helper);
+            if (helper->driver->helper == helper &&
+                json_is_true(json_object_get(message, "is_broken")))
+                helper->driver->helper = NULL;
             end_call(call, message, json_string_value(json_object_get(message, "error")));
             return;
         }
