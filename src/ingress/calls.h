@@ -11,7 +11,7 @@
 
 #include "http/h1/listener.h"
 
-/* Its streams' owner is the ingress. */
+/* Handles calls between deployments. Each stream's `owner` must be the `struct ingress`. */
 extern const struct stream_handler calls_handler;
 
 /* Listens at an abstract address made of the last part of `server_name`, so that calls need no

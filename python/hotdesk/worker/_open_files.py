@@ -34,7 +34,7 @@ def flush() -> None:
         wanted_kinds += type.__subclasses__(kind)
     wanted = set(map(id, wanted_kinds))  # `isinstance` would run the code of lazy proxies.
     found: list[Any] = [each for each in gc.get_objects() if id(type(each)) in wanted]
-    # A buffer may be in front of a container, or behind it.
+    # Flush before and after closing: a buffer may write into a GzipFile, or be written by one.
     for kinds, method in (_BUFFERS, "flush"), (containers, "close"), (_BUFFERS, "flush"):
         for each in found:
             with contextlib.suppress(Exception):

@@ -14,7 +14,7 @@
 
 struct booking {
     struct bid bid;
-    const struct plan_deployment *caller; /* NULL for the bidder itself. */
+    const struct plan_deployment *caller; /* Who calls it, or NULL if it is the bidder. */
     struct placement placement;
     struct preemption memory;
 };
@@ -190,7 +190,7 @@ static void choose_to_wake(struct capacity *capacity, struct plan_replica *parke
         capacity_set_fate(capacity, parked, is_chosen ? FATE_STAYS : FATE_UNDECIDED);
 }
 
-/* Finds a seat and host memory for a booking. Returns which is lacking, or WHY_NOTHING. */
+/* Finds a seat and host memory for one replica. Returns which is lacking, or WHY_NOTHING. */
 static enum plan_why find_room(struct capacity *capacity, struct booking *booking,
                                struct placement_options options)
 {

@@ -27,7 +27,7 @@ struct pool {
     size_t holder_count, leaving_count;
     struct traffic residents;
     bool is_awaited;    /* A bid is waiting for room here. */
-    uint64_t empty_ns;  /* How long that bid cannot yet use the free room. */
+    uint64_t empty_ns;  /* How long others may borrow the free room before that bid needs it. */
     uint64_t clear_ns;  /* How long the victims chosen so far will take to leave. */
     uint64_t booked_ns; /* How long the bids so far will take to have their turns here. */
 };
