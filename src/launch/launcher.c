@@ -156,7 +156,8 @@ void launcher_cancel(struct launch *launch)
         list_remove(&launch->link);
 }
 
-/* Whether the next replica should report its imports. A lone, fixed replica would gain nothing. */
+/* Whether the next replica should report its imports, for the template to preload. A deployment
+ * that always has just one replica would gain nothing. */
 static bool wants_recorder(const struct template *template)
 {
     const struct scaling *scaling = &template->deployment->scaling;
@@ -197,7 +198,7 @@ void launcher_on_diverged(struct template *template)
     templates_advance(template->launcher);
 }
 
-/* ---- For memory ---- */
+/* ---- Freeing host memory, and accounting for it ---- */
 
 static bool has_needed_user(const struct template *template, bool (*is_needed)(const void *owner))
 {

@@ -35,7 +35,7 @@ struct launch_failure {
 /* A request for one process. The caller zeroes it and sets the first two fields. */
 struct launch {
     uint64_t gpu_mask;
-    /* Gets a process that has no owner yet, or NULL and the failure. */
+    /* Called with the new process, which has no owner yet, or with NULL and the failure. */
     void (*on_process)(struct launch *launch, struct process *process,
                        const struct launch_failure *failure);
     uint64_t head_start_ns; /* Import time that a standby saved, and the next replica will pay. */
@@ -64,14 +64,15 @@ void launcher_init(struct launcher *launcher, struct processes *processes, const
 
 /* ---- For a deployment ---- */
 
-/* Borrows `app`, and `spec` until launcher_reconfigure(). `owner` is for launcher_unload(). */
+/* Makes a deployment's template. Borrows `app`, and `spec` until launcher_reconfigure(). `owner` is
+ * passed to launcher_unload()'s `is_needed`. */
 struct template *launcher_open(struct launcher *launcher, const struct spec_app *app,
                                const struct spec_deployment *spec, void *owner);
 void launcher_reconfigure(struct template *template, const struct spec_deployment *spec);
 void launcher_close(struct template *template); /* Cancel its requests first. */
 struct template_info launcher_inspect(const struct template *template);
 
-/* Queues a request. The callback may run before this returns. */
+/* Queues a request for one process. Its `on_process` may run before this returns. */
 void launcher_request(struct template *template, struct launch *launch);
 void launcher_cancel(struct launch *launch); /* Does nothing unless it is queued. */
 
@@ -82,7 +83,7 @@ void launcher_add_serve_fields(const struct template *template, uint64_t gpu_mas
 void launcher_on_imported(struct template *template, uint64_t replica_number, json_t *modules);
 void launcher_on_diverged(struct template *template);
 
-/* ---- For memory ---- */
+/* ---- Freeing host memory, and accounting for it ---- */
 
 /* Kills each fork server that no needed deployment descends from, and returns whether there was
  * any. A later request imports again. */
@@ -91,7 +92,7 @@ bool launcher_unload(struct launcher *launcher, bool (*is_needed)(const void *ow
 /* Whether any process is importing an app or its libraries. */
 bool launcher_is_importing(const struct launcher *launcher);
 
-/* Whether `process` is such an import, or a standby: it will become a replica or exit. */
+/* Whether `process` is importing an app or is a standby: it will become a replica or exit. */
 bool launcher_is_import(const struct launcher *launcher, const struct process *process);
 
 /* ---- For loading a target ---- */
@@ -99,11 +100,12 @@ bool launcher_is_import(const struct launcher *launcher, const struct process *p
 /* Starts a Python process that waits for a "read" message. Returns NULL and errno on failure. */
 struct process *launcher_start_reader(struct launcher *launcher, const struct settings *settings);
 
-/* Gets a "described" or a "wrong_adapter" message, or NULL and the failure. The app in a
- * "described" gains "import_bytes", the memory that its process then held. */
+/* The callback of launcher_describe(). Gets a "described" or "wrong_adapter" message, or NULL and
+ * the failure. A described app gains "import_bytes", the memory that its process then held. */
 typedef void launch_described(void *context, json_t *message, const struct launch_failure *failure);
 
-/* Imports an app with its guessed template, and calls back once. */
+/* Imports an app in a fork of the template `app->guess`, to list its deployments. Calls back
+ * once. */
 void launcher_describe(struct launcher *launcher, const struct spec_app *app, uint32_t threads,
                        uint64_t gpu_mask, launch_described *on_described, void *context);
 

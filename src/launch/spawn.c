@@ -37,8 +37,8 @@ json_t *spawn_template_env(const struct gpus *gpus, const struct spec_template *
     for (size_t i = 0; i < COUNT_OF(pool_sizes) && spawn_sizes_pools(spec); i++)
         if (!is_set(env, pool_sizes[i]))
             json_object_set_new(env, pool_sizes[i], json_sprintf("%u", threads));
-    /* Left unset on a machine with no GPU, so that a template made before the app was known to want
-     * none has the same environment, and can be reused. */
+    /* Hide the GPUs from code that wants none. The variable stays unset if there is no GPU, so that
+     * a template made before the app was described has the same environment, and can be reused. */
     if (spec->gpus == 0 && !json_object_get(env, VISIBLE_GPUS) &&
         (gpus->count || visible_may_have_others()))
         json_object_set_new(env, VISIBLE_GPUS, json_string(""));
@@ -60,7 +60,7 @@ json_t *spawn_gpu_env(const struct gpus *gpus, uint64_t gpu_mask)
     return env;
 }
 
-/* Takes `env`. `folder` may be NULL. */
+/* Starts hotdesk's Python as a "worker" or a "reader". Frees `env`. `folder` may be NULL. */
 static struct process *spawn_python(struct launcher *launcher, const char *role, const char *folder,
                                     json_t *env)
 {
@@ -76,7 +76,7 @@ struct process *spawn_from_template(const struct template *template, uint64_t gp
     struct launcher *launcher = template->launcher;
     json_t *env = json_copy(template->env), *command = json_incref(template->spec.command);
 
-    /* A process with no seat would inherit the server's list of GPUs, which may hold UUIDs. */
+    /* With no seat, list all GPUs by number: the server's inherited list may hold UUIDs. */
     if (!gpu_mask && getenv(VISIBLE_GPUS) && !json_object_get(env, VISIBLE_GPUS))
         gpu_mask = plan_mask_of_all(launcher->gpus->count);
     json_object_update_new(env, spawn_gpu_env(launcher->gpus, gpu_mask));

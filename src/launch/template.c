@@ -107,7 +107,7 @@ static void on_process_exit(void *owner, const char *how)
     forget_process(template);
 }
 
-/* Makes a candidate that passed the audit the template's process. */
+/* Makes the candidate process the template's fork server, once it has proved safe to fork. */
 static void promote_candidate(struct template *template)
 {
     static const struct process_events events = {.on_exit = on_process_exit};
@@ -127,7 +127,8 @@ static void on_standby_exit(void *owner, const char *how)
     ((struct template *)owner)->standby = NULL;
 }
 
-/* Makes the candidate the standby. `is_typical` if each later replica must repeat its work. */
+/* Keeps the candidate process, which will not fork, to become the next replica (the standby).
+ * `is_typical` means that each later replica must repeat its work, so that time is recorded. */
 static void make_standby(struct template *template, json_t *message, bool is_typical)
 {
     static const struct process_events events = {.on_exit = on_standby_exit};
@@ -149,7 +150,8 @@ uint64_t template_standby_gpus(const struct template *template)
 
 /* ---- The outcome of a step ---- */
 
-/* Leaves the library that a failed audit names, if it names one, for each replica to import. */
+/* Stops templates importing the library that `message` blames as unsafe to fork, so that each
+ * replica imports it. Returns false if none is named, or too many are excluded. */
 static bool exclude_library(struct template *template, json_t *message, const char *blocker)
 {
     json_t *library = json_object_get(message, "library");
@@ -179,7 +181,7 @@ static void stop_preloading(struct template *template, size_t safe_count, const 
                safe_count < template->preloads.in_progress ? safe_count : 0);
 }
 
-/* Has each replica run the constructor from now on. Takes `why`. */
+/* Turns `share_weights` off, so that each replica runs the constructor. Takes over `why`. */
 static void stop_sharing_weights(struct template *template, char *why)
 {
     log_warning("%s cannot share its weights, so each replica runs the constructor: %s",
@@ -203,8 +205,8 @@ static void reject_preload(struct template *template, json_t *message, const cha
     size_t safe_count = (size_t)json_integer_value(json_object_get(message, "safe_count"));
 
     if (exclude_library(template->parent, message, blocker)) {
-        /* The next try preloads only what that library begins by importing. A later replica, which
-         * treats the library as the user's code, records the rest. */
+        /* Retry with only the imports that the excluded library begins with. A later replica, which
+         * treats that library as the user's code, reports the rest for preloading. */
         struct preloads *preloads = &template->preloads;
         keep_first(preloads->pending, safe_count + 1);
         preloads->last_recorder = units_max(preloads->last_recorder, preloads->recorder);
@@ -212,7 +214,7 @@ static void reject_preload(struct template *template, json_t *message, const cha
     } else {
         stop_preloading(template, safe_count, blocker);
     }
-    /* A fork of a shared constructor must not run exit handlers on behalf of its parent. */
+    /* With shared weights, kill the fork: it must not run its parent's exit handlers. */
     if (template->deployment->shares_weights && !template->blocker)
         template_kill_candidate(template);
     else
@@ -278,8 +280,8 @@ static void on_candidate_control(void *owner, const char *op, json_t *message)
     }
 }
 
-/* Fails the requests that waited for a step. If that was a MODULE template's, they try again
- * without it, so that each app fails with its own error. */
+/* Fails the process requests that waited for this template to load. If it is a MODULE template,
+ * they retry without it instead, so that each app fails with its own error. */
 static void fail_waiting(struct template *template, const struct launch_failure *failure)
 {
     struct list failed; /* A list of its own, since callbacks may change the queue. */
@@ -405,7 +407,8 @@ static struct process *fork_or_spawn(const struct template *template, struct lau
 static struct process *obtain(struct template *template, struct launch *launch,
                               bool may_use_standby);
 
-/* Gets a candidate from the nearest source up the chain, and begins the step if it has one. */
+/* Forks a candidate process from this template or its nearest running ancestor, and begins
+ * `step`. */
 static void try_step(struct template *template, enum template_step step, struct launch *launch)
 {
     struct template *parent = template->parent == launch->bypassed ? NULL : template->parent;
@@ -420,8 +423,8 @@ static void try_step(struct template *template, enum template_step step, struct 
     begin_step(template, step, candidate, launch);
 }
 
-/* Returns a process that has imported all that the template stands for. Returns NULL if that
- * failed, which sets the request's `error`, or if the request must wait for a step or an exit. */
+/* Returns a process with all of the template's imports done. Returns NULL on failure, which sets
+ * `launch->error`, or if the request must wait for a template to load or an old process to exit. */
 static struct process *obtain(struct template *template, struct launch *launch,
                               bool may_use_standby)
 {
@@ -453,7 +456,7 @@ static struct process *obtain(struct template *template, struct launch *launch,
     return process;
 }
 
-/* Answers the first request that can be answered, and returns whether there was one. */
+/* Gives a process or an error to the first queued request that need not wait. False if none. */
 static bool answer_one(struct launcher *launcher)
 {
     LIST_EACH (launch, &launcher->queue, struct launch, link) {

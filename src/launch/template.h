@@ -36,10 +36,10 @@ enum template_step {
 /* One replica, the recorder, reports the libraries that it imported beyond its template's. The
  * template preloads those, so that later replicas share them. */
 struct preloads {
-    json_t *pending;        /* Imports, in the recorder's order. */
-    size_t in_progress;     /* How many of the first of those the candidate is importing. */
-    uint64_t recorder;      /* The recorder's replica number, or 0. */
-    uint64_t last_recorder; /* The next recorder must have a higher number. */
+    json_t *pending;        /* Imports to preload, in the order that the replica made them. */
+    size_t in_progress;     /* How many of `pending`, from its start, are being imported now. */
+    uint64_t recorder;      /* The number of the replica that reports its imports, or 0. */
+    uint64_t last_recorder; /* Only a replica numbered above this may become the recorder. */
     bool is_stopped;        /* An import failed, so further reports are ignored. */
 };
 
@@ -57,14 +57,14 @@ struct template {
     json_t *env;
     unsigned gpu_count; /* How many GPUs its code sees. */
     json_t *snapshot;   /* The text of the app's modules, once a deployment uses it. */
-    json_t *excluded;   /* The libraries that failed the audit, which each replica imports. */
+    json_t *excluded;   /* Libraries that are unsafe to fork, so each replica imports them. */
     uint64_t hang_timeout_ns;
 
     struct process *process, *candidate, *standby; /* Each may be NULL. */
     uint64_t step_began_ns;
     enum template_step step; /* The step that the candidate is taking. */
     bool standby_uses_cuda;
-    uint64_t gpu_mask;   /* The GPUs that those processes see; 0 for all of the server's. */
+    uint64_t gpu_mask;   /* The GPUs that this template's processes see; 0 for all. */
     uint64_t standby_ns; /* How long the standby worked on what a new process must repeat. */
     char *blocker; /* Why its "import", "load" or "construct" is never tried again; or NULL. */
 
@@ -79,17 +79,17 @@ struct template {
     const struct spec_deployment *deployment;
     void *owner;
     struct preloads preloads;
-    bool has_diverged; /* A replica set other variables for a preload than the recorder did. */
+    bool has_diverged; /* Replicas set different environment variables before an import. */
 };
 
 /* Fills the queued requests that can be filled, and begins the steps that are due. */
 void templates_advance(struct launcher *launcher);
 
-/* The callback of a template's `describe` request. */
+/* The `on_process` of a template's `describe`: has the process import the app and describe it. */
 void template_begin_describing(struct launch *launch, struct process *process,
                                const struct launch_failure *failure);
 
-/* Kills the template's process and has its standby exit. A candidate goes on. */
+/* Kills the template's fork server and has its standby exit. A `candidate` keeps loading. */
 void template_unload(struct template *template);
 void template_kill_candidate(struct template *template);
 void template_drop_standby(struct template *template);
