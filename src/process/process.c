@@ -81,7 +81,7 @@ static void on_broken(struct channel *channel)
         finish(process, "ended before it could start");
 }
 
-/* A process stays in the list until here, so that owners' callbacks cannot break a walk of it. */
+/* Frees a process. It is unlinked only here, so that callbacks cannot break a walk of the list. */
 static void on_closed(struct channel *channel)
 {
     struct process *process = (struct process *)channel;
@@ -90,7 +90,7 @@ static void on_closed(struct channel *channel)
     free(process);
 }
 
-/* Sends `message`, which it takes, and a new process's socket to the supervisor or a template. */
+/* Asks `maker`, the supervisor or a template, for a process on a new socket. Frees `message`. */
 static struct process *create(struct processes *processes, struct channel *maker, json_t *message)
 {
     static const struct channel_events events = {on_control, on_frame, on_broken, on_closed};
@@ -182,7 +182,8 @@ static bool report_descendant(pid_t pid, pid_t parent, void *context)
     return true;
 }
 
-/* The core walks the tree, since the process could exit before the supervisor got to it. */
+/* Tells the supervisor the process's descendants. The core lists them, since the process could exit
+ * before the supervisor did so. */
 void process_expect_exit(struct process *process)
 {
     process_tree_walk("", process->pid, report_descendant, process);
@@ -245,7 +246,7 @@ static void on_supervisor_broken(struct channel *channel)
 {
     struct processes *processes = CONTAINER_OF(channel, struct processes, channel);
 
-    /* The supervisor's children have died with it, but their own children have not. */
+    /* Kill each process group: the supervisor's children died with it, but theirs did not. */
     LIST_EACH (process, &processes->all, struct process, link)
         if (process->pid > 1 && !process->is_gone)
             kill(-process->pid, SIGKILL);
@@ -269,7 +270,7 @@ static int start_supervisor(struct processes *processes, uv_loop_t *loop)
     if (fd < 0)
         return fd;
 
-    /* A session of its own keeps Ctrl-C from the replicas, which have requests to finish. */
+    /* Start it in a new session, so that Ctrl-C misses the replicas, which must finish requests. */
     uv_process_options_t options = {
         .file = program,
         .args = (char *[]){SUPERVISOR_NAME, NULL},

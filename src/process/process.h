@@ -33,7 +33,7 @@ struct process {
     uint64_t deadline_ns;      /* When it is killed as hung, or 0. */
     uint64_t tag;              /* For the owner's use. */
     char *error;               /* From its last "failed" message, or NULL. */
-    bool is_out_of_gpu_memory; /* The cause of `error`. */
+    bool is_out_of_gpu_memory; /* `error` came from running out of GPU memory. */
     bool is_killed, is_gone, is_overdue;
 };
 
@@ -65,7 +65,7 @@ void process_adopt(struct process *process, const struct process_events *events,
 /* Has the process killed after this long, or after 10 s if that is longer. */
 void process_set_deadline(struct process *process, uint64_t timeout_ns);
 
-/* Takes `message`. `fd` is -1 or borrowed. If the message cannot be sent, the process is killed. */
+/* Sends and frees `message`, with `fd` (borrowed) unless -1. Kills the process if that fails. */
 void process_send(struct process *process, json_t *message, int fd);
 
 /* Kills the process and its whole tree. The owner still gets `on_exit`. */

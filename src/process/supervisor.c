@@ -115,7 +115,7 @@ static void run_tasks(pid_t child)
 
 /* ---- Messages ---- */
 
-/* Takes `message`. */
+/* Sends `message` to the core as a control frame, and frees it. */
 static void send_to_core(json_t *message)
 {
     char *text = json_dumps(message, JSON_COMPACT);
@@ -230,7 +230,7 @@ static bool kill_unless_in_grace(pid_t child, pid_t parent, void *context)
     return false;
 }
 
-/* A child that dies may leave us children of its own, so this repeats until there are none. */
+/* Kills and reaps all descendants. It loops, since we inherit the children of each that dies. */
 static void kill_descendants(void)
 {
     do {
@@ -252,7 +252,7 @@ static void poll_once(struct pollfd *sources, nfds_t count, int timeout_ms)
 
 int supervisor_main(void)
 {
-    /* Only the core decides when the supervisor ends. */
+    /* Block all signals, so that the supervisor ends only when the core's socket closes. */
     sigset_t all, child_exits;
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
