@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A lock waits for the work that is queued, and a drained replica should have none. */
+/* cuCheckpointProcessLock() waits for queued GPU work, of which a drained replica has none. */
 enum { LOCK_TIMEOUT_MS = 5000 };
 
 static struct cu_api api;

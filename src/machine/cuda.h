@@ -28,8 +28,8 @@ char *cuda_make_context(void);
 
 bool cuda_is_used_by(pid_t pid); /* Whether that process has started CUDA. */
 
-/* The result of a park's first step. Unless it is CUDA_LOCKED, the process is running and intact.
- */
+/* The result of locking a process's CUDA calls to park it. Any but CUDA_LOCKED leaves it intact and
+ * running. */
 enum cuda_lock_result {
     CUDA_LOCKED,
     CUDA_NO_CONTEXT, /* There is nothing to park, or to wake afterwards. This is no error. */

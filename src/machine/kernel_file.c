@@ -50,7 +50,7 @@ void kernel_file_each_cgroup(const char *root, const char *controller,
         if (!path || (is_version_1 && !name))
             continue;
 
-        /* A container may show the host's path and mount only its end, which going up finds. */
+        /* Visit each ancestor too: a container may show the host's path but mount only its end. */
         for (char *end = path + strlen(path); end; end = strrchr(path, '/')) {
             *end = '\0';
             char *folder =

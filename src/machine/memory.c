@@ -25,7 +25,7 @@ static const struct cgroup_version {
     const char *limits[2], *usage;
     const char *reclaimable[3]; /* Keys of memory.stat that include the groups below. */
 } cgroup_versions[] = {
-    /* Above memory.high a group is not killed, but it all but stops. */
+    /* Version 2. memory.high counts as a limit, since a group above it nearly stops. */
     {{"memory.max", "memory.high"},
      "memory.current",
      {"active_file", "inactive_file", "slab_reclaimable"}},
@@ -37,7 +37,7 @@ static const struct cgroup_version {
 /* What is free or can be reclaimed, at one moment. Each is UNBOUNDED if it is not known. */
 struct headroom {
     int64_t machine_bytes;
-    int64_t cgroup_bytes; /* The least of any group, and negative for one above its limit. */
+    int64_t cgroup_bytes; /* The least room in any cgroup; negative if one is over its limit. */
     int64_t limit_bytes;  /* The least limit of any group. */
 };
 #define UNBOUNDED (INT64_MAX / 2)
@@ -106,7 +106,7 @@ struct measuring {
     struct memory_scan *scan;
     const char *root;
     struct memory_use *use;       /* The listed process whose tree is being walked. */
-    uint64_t unreclaimable_bytes; /* A part of all the processes' PSS. */
+    uint64_t unreclaimable_bytes; /* The part of the total PSS that cannot be reclaimed. */
     struct smaps smaps;           /* The processes that have no usable smaps_rollup. */
     struct stat *files;           /* The unlinked files that have been counted. */
     size_t file_count;
@@ -165,13 +165,15 @@ static void charge(struct measuring *measuring, struct memory_use *use, struct m
         use->anonymous_bytes += part.anonymous_bytes;
         use->shmem_bytes += part.shmem_bytes;
     } else {
-        /* What a child shares is mostly its parent's, which another copy would pay for again. */
+        /* Count a child's shared memory as private: it is mostly shared with its parent, so another
+         * replica would need it again. */
         use->private_bytes += unreclaimable_bytes;
         use->descendants_bytes += part.pss_bytes;
     }
 }
 
-/* Returns false if there is no rollup, as under gVisor or old Linux, or if its PSS is just RSS. */
+/* Measures a process from its smaps_rollup. Returns false if there is none, as under gVisor or old
+ * Linux, or if its PSS is just RSS. */
 static bool measure_rollup(struct measuring *measuring, pid_t pid)
 {
     char text[TEXT_BYTES];
@@ -184,7 +186,7 @@ static bool measure_rollup(struct measuring *measuring, pid_t pid)
                               .shmem_bytes = KIB(find_number(text, "Pss_Shmem:", 0))};
     if (part.pss_bytes == part.resident_bytes)
         return false;
-    /* Weights that were just downloaded are dirty too, but another copy would share them. */
+    /* Cap at anonymous memory: newly downloaded weights are dirty too, but replicas share them. */
     part.private_bytes =
         units_min(KIB(find_number(text, "Private_Dirty:", 0)), part.anonymous_bytes);
     /* Linux before 5.3 has no Pss_Anon. */
@@ -254,12 +256,12 @@ static void charge_smaps(struct measuring *measuring)
     }
 }
 
-/* Fills in every use. Returns how much of their PSS cannot be reclaimed. */
+/* Measures each process in `scan->uses`. Returns how much of their PSS cannot be reclaimed. */
 static uint64_t measure_all(struct memory_scan *scan, const char *root)
 {
     struct measuring measuring = {scan, root};
 
-    if (scan->spilled_bytes) /* A replica may have been passed one of our files. */
+    if (scan->spilled_bytes) /* Mark our files as seen, since a replica may hold one too. */
         count_unlinked_files(&measuring, "", getpid());
     for (size_t i = 0; i < scan->count; i++) {
         struct memory_use *use = measuring.use = &scan->uses[i];
@@ -309,7 +311,8 @@ static struct headroom read_headroom(const char *root)
     return headroom;
 }
 
-/* Returns the budget. `ours_bytes` leaves out pages of files, which the headroom includes. */
+/* Returns the most memory that our processes may use: the headroom plus `ours_bytes`, which they
+ * hold now. That figure leaves out pages of files, since the headroom includes them. */
 static uint64_t find_budget(struct headroom headroom, uint64_t ours_bytes)
 {
     int64_t free_bytes = MIN(headroom.machine_bytes, headroom.cgroup_bytes);

@@ -7,12 +7,12 @@
 #include <stdint.h>
 #include <uv.h>
 
-/* One listed process. Every figure is 0 if it has gone. */
+/* The memory use of one process that a scan lists. Every figure is 0 if it has gone. */
 struct memory_use {
     pid_t pid;
     pid_t source; /* The listed process that it was forked from, or 0. See smaps.h. */
 
-    /* The first two include its descendants, except those that are listed or below a listed one. */
+    /* `pss_bytes` and `private_bytes` include descendants, except subtrees listed separately. */
     uint64_t pss_bytes;
     uint64_t private_bytes; /* Dirty and unshared: what one more copy would cost. */
     uint64_t resident_bytes;
@@ -42,7 +42,7 @@ struct memory_scan {
      * after they are measured, which gives two figures. */
     uint64_t least_budget_bytes, most_budget_bytes;
     bool is_cgroup_bound;     /* A cgroup allows less than the machine has. */
-    bool saw_exit;            /* A process was exiting, so memory in use was in no PSS. */
+    bool saw_exit;            /* A process was exiting, so the scan missed memory still in use. */
     uint64_t droppable_bytes; /* The part of their PSS that is pages of files on a disk. */
     /* A lower bound on memory that is in use but in no listed PSS. A process that has exited keeps
      * its part of shared pages for as long as any program is reading its files in /proc. */

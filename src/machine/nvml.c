@@ -148,7 +148,8 @@ static bool may_use_cuda(pid_t pid)
     return found;
 }
 
-/* Returns a process's `group`. Reading its maps is slow, so the last sample's answer is reused. */
+/* Returns the process group of `pid`, or 0 if it is no user of CUDA here. Reading its maps is slow,
+ * so the last sample's answer is reused. */
 static pid_t group_of(const struct nvml_device *device, pid_t pid)
 {
     for (unsigned i = 0; i < device->process_count; i++)
@@ -184,7 +185,7 @@ static void keep_processes(struct nvml_device *device, const struct ml_process *
     struct nvml_process *processes = alloc_zeroed(count + 1, sizeof *processes);
     unsigned kept = 0;
 
-    /* Some drivers have filled these records with nonsense. */
+    /* Skip impossible pids and zero impossible sizes: some drivers have reported nonsense. */
     for (const struct ml_process *raw = list; raw < list + count; raw++)
         if (raw->pid > 0 && raw->pid <= INT_MAX)
             processes[kept++] = (struct nvml_process){
@@ -242,8 +243,8 @@ char *nvml_sample(struct nvml_device *device)
     struct ml_memory before = {0}, after = {0};
     unsigned count = 0, code = read_memory(device, &after);
 
-    /* The list and the total are separate calls, and what a replica allocated between them would
-     * seem to be someone else's. */
+    /* Retry until free memory is the same before and after listing the processes. Otherwise what a
+     * replica allocated between the two calls would seem to be another program's. */
     for (int tries = 0; !code && tries < SAMPLE_TRIES; tries++) {
         before = after;
         code = list_processes(device->handle, list, &count);

@@ -27,7 +27,7 @@ struct nvml_device {
     char uuid[ML_DEVICE_UUID_V2_BUFFER_SIZE], name[ML_DEVICE_NAME_V2_BUFFER_SIZE];
     uint64_t total_bytes;
     bool is_exclusive;           /* Its compute mode allows only one process. */
-    bool is_unified;             /* Its memory is the host's, and so are its figures. */
+    bool is_unified;             /* It shares the host's RAM, so its sizes are the host's. */
     const char *unusable_reason; /* Such as "is in MIG mode"; NULL if replicas can run on it. */
 
     /* As of nvml_sample(). */

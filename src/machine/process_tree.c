@@ -156,7 +156,7 @@ void process_tree_kill(pid_t head)
     struct pids tree = list_tree(head, false); /* Listed first: a death orphans the children. */
 
     for (size_t i = 0; i < tree.count; i++) {
-        kill(-tree.items[i], SIGKILL); /* There is such a group only if this process made it. */
+        kill(-tree.items[i], SIGKILL); /* Kills the process group that it leads, if any. */
         kill(tree.items[i], SIGKILL);
     }
     free(tree.items);

@@ -34,7 +34,7 @@ static bool starts_with(const char *text, const char *prefix)
 
 static enum smaps_kind classify(const char *path, const char *program)
 {
-    /* Shared or pinned memory has a file's name, although there is no such file. */
+    /* Shared or pinned memory counts as heap: it has a path in smaps, but no real file. */
     // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): `path` is within a terminated line.
     if (*path != '/' || starts_with(path, "/memfd:") || starts_with(path, "/SYSV") ||
         (starts_with(path, "/dev/") && !starts_with(path, "/dev/shm/")))
@@ -70,7 +70,7 @@ static void read_figure(const char *line, const char *key, uint64_t *bytes)
 
 static void add_mapping(struct smaps *smaps, struct smaps_process *process, struct mapping mapping)
 {
-    /* Dirty alone would include a downloaded file's pages until they reach the disk. */
+    /* Own pages are dirty and anonymous, since a new download's pages are dirty until flushed. */
     uint64_t own_bytes =
         units_min(units_min(mapping.dirty_bytes, mapping.anonymous_bytes), mapping.pss_bytes);
 
@@ -96,7 +96,7 @@ static int read_mappings(struct smaps *smaps, struct smaps_process *process, con
         return -errno;
     for (size_t capacity = 0; getline(&line, &capacity, file) > 0;) {
         *strchrnul(line, '\n') = '\0';
-        if (*line >= 'A' && *line <= 'Z') { /* A heading begins with a lower-case address. */
+        if (*line >= 'A' && *line <= 'Z') { /* A figure: headings start with lower-case hex. */
             read_figure(line, "Rss:", &mapping.rss_bytes);
             read_figure(line, "Pss:", &mapping.pss_bytes);
             read_figure(line, "Private_Dirty:", &mapping.dirty_bytes);
@@ -195,7 +195,7 @@ void smaps_count_shared_once(struct smaps *smaps)
         return;
     double factor = find_file_factor((struct smaps_span *)smaps->spans.memory,
                                      buffer_size(&smaps->spans) / sizeof(struct smaps_span));
-    /* A source may be a fork too, so its figures are read from the uncorrected set. */
+    /* Write to a copy: each fork subtracts the uncorrected figures of the process it came from. */
     struct smaps_process *corrected = alloc_zeroed(smaps->count, sizeof *corrected);
 
     for (size_t i = 0; i < smaps->count; i++) {

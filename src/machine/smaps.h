@@ -21,8 +21,8 @@ struct smaps_process {
     bool is_same_program; /* It runs the same program as the first in the set. */
     bool is_unreadable;   /* It is another user's, or forbids reading. Its figures are 0. */
 
-    /* These two add up to its PSS. A page is its own if it has written it and no other process has
-     * it. A file's page counts as shared even while only one maps it: the next pays nothing. */
+    /* Own and shared bytes add up to the PSS. A page is "own" if this process wrote it and no other
+     * has it. A file's page is shared even if only one maps it, since the next maps it for free. */
     uint64_t own_bytes[SMAPS_KINDS], shared_bytes[SMAPS_KINDS];
     uint64_t rss_bytes, anonymous_bytes; /* With every shared page in full, as top counts. */
 };
@@ -47,9 +47,9 @@ int smaps_add_tree(struct smaps *smaps, pid_t head);
 /* Returns NULL if the process is not in the set. Linear. */
 struct smaps_process *smaps_find(const struct smaps *smaps, pid_t pid);
 
-/* Corrects the figures unless `has_true_pss`. gVisor calls every page private, so two rules stand
- * in for the kernel's count. A mapping of a file counts once, at the most that any process has of
- * it. A fork is charged only with what it has beyond its `source`. Call it once. Quadratic. */
+/* Estimates PSS under gVisor, which calls every page private; does nothing if `has_true_pss`. A
+ * mapping of a file counts once, at the most that any process has of it. A fork is charged only
+ * with what it has beyond its `source`. Call it once. Quadratic. */
 void smaps_count_shared_once(struct smaps *smaps);
 
 void smaps_fini(struct smaps *smaps);

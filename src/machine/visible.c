@@ -14,7 +14,7 @@
 
 /* ---- Numbering ---- */
 
-/* For each number, the UUID of the GPU that it selects, or "". */
+/* For each index in CUDA_VISIBLE_DEVICES, the UUID of the GPU that it selects, or "". */
 struct answers {
     char uuids[NVML_DEVICES_MAX][ML_DEVICE_UUID_V2_BUFFER_SIZE];
 };
@@ -37,7 +37,7 @@ static bool number_in_bus_order(struct nvml *nvml)
     return is_sure;
 }
 
-/* Forks a child to ask which GPU a number selects. CUDA reads its mask only once per process. */
+/* Asks CUDA which GPU `number` selects, in a child: CUDA_VISIBLE_DEVICES is read once a process. */
 static pid_t ask(unsigned number, struct answers *answers)
 {
     pid_t child = fork();
@@ -91,7 +91,7 @@ static void assign_numbers(struct nvml *nvml)
     munmap(answers, sizeof *answers);
 }
 
-/* ---- Reading the mask ---- */
+/* ---- Reading CUDA_VISIBLE_DEVICES ---- */
 
 static struct nvml_device *find_by_uuid(struct nvml *nvml, const char *prefix)
 {
@@ -120,7 +120,8 @@ static bool orders_agree(const struct nvml *nvml, const char *order)
     return true;
 }
 
-/* An unusable device that CUDA skips may share its number with the next, which is then chosen. */
+/* Returns the device with this CUDA index, or NULL. If an unusable device, which CUDA skips, shares
+ * the index with a usable one, the usable one is chosen. */
 static struct nvml_device *find_by_number(struct nvml *nvml, unsigned long number)
 {
     struct nvml_device *found = NULL;
@@ -131,7 +132,8 @@ static struct nvml_device *find_by_number(struct nvml *nvml, unsigned long numbe
     return found;
 }
 
-/* Returns the device that an entry names. CUDA numbers devices by their `position` in the mask. */
+/* Returns the device that an entry of CUDA_VISIBLE_DEVICES names, or NULL. `position` is the
+ * entry's place in that list, which is also CUDA's ordinal for the device. */
 static struct nvml_device *find(struct nvml *nvml, const char *entry, unsigned position,
                                 const char *order)
 {
