@@ -11,7 +11,8 @@
 
 enum { AUTO_BATCH_SLOTS_MIN = 32, LANE_PATHS_MAX = 4096, COMMAND_WORDS_MAX = 4096 };
 
-/* Returns the settings of one of the app's overrides, or NULL if it is for another deployment. */
+/* Returns the settings in the app's hotdesk.yaml section `index`; NULL if for another
+ * deployment. */
 static json_t *overrides_at(const struct spec_app *app, size_t index, const char *deployment)
 {
     json_t *item = json_array_get(app->overrides, index);
@@ -47,7 +48,7 @@ static json_t *read_template(struct fields from, struct spec_template *template,
         json_object_update(user, overrides_at(app, i, deployment));
     gpus = setting_or(settings_number(user, "num_gpus"), gpus);
     json_object_update(user, flags);
-    /* The flag is for every deployment, so it leaves out those that want no GPU. */
+    /* --num-gpus applies to every deployment except those that ask for no GPU. */
     if (gpus != 0)
         gpus = setting_or(settings_number(flags, "num_gpus"), gpus);
 
@@ -81,7 +82,8 @@ char *spec_read_guess(struct spec_app *app, json_t *template, const struct setti
 {
     char *error = NULL;
     struct fields from = {template, app->name, &error};
-    /* The first deployment that hotdesk.yaml names is the likeliest to keep the first import. */
+    /* Guess from the first deployment that hotdesk.yaml names: it most likely reuses this
+     * import. */
     json_t *first_named = json_array_get(app->overrides, 1);
     const char *name = json_string_value(json_object_get(first_named, "deployment"));
     json_t *user = read_template(from, &app->guess, app, name ? name : "", settings->flags);
@@ -126,7 +128,7 @@ static void read_lanes(struct fields from, struct spec_deployment *deployment,
             fixed = slots;
         if (deployment->auto_batches && fields_bool(lane, "takes_turns"))
             slots = fmax(slots, AUTO_BATCH_SLOTS_MIN);
-        /* A lane with paths of its own has a limit that the framework's code relies on. */
+        /* max_ongoing_requests skips a lane with its own paths: the framework needs that limit. */
         if (!json_array_size(paths))
             slots = setting_or(wanted, slots);
         deployment->lanes[deployment->lane_count++] =
@@ -147,7 +149,7 @@ static bool read_counts(struct fields from, struct spec_deployment *deployment,
     double high = fields_number(from, "max_replicas", low, SPEC_REPLICAS_MAX, fmax(low, 1));
     double initial = fields_number(from, "initial_replicas", 0, SPEC_REPLICAS_MAX, 0);
 
-    /* A bound that hotdesk.yaml sets moves the other only if they would cross. */
+    /* Apply hotdesk.yaml's min and max replicas. One moves the other only if they would cross. */
     for (size_t i = 0; i < json_array_size(app->overrides); i++) {
         json_t *file = overrides_at(app, i, deployment->name);
         double count = settings_number(file, "replicas");
@@ -160,7 +162,7 @@ static bool read_counts(struct fields from, struct spec_deployment *deployment,
     if (settings_number(flags, "replicas") >= 0)
         low = high = settings_number(flags, "replicas");
 
-    /* --max-replicas sets the maximum of whatever scales, and only lowers a fixed count. */
+    /* --max-replicas sets an autoscaled deployment's maximum, but can only lower a fixed count. */
     bool is_raisable =
         fields_bool(from, "raisable") && settings_number(deployment->settings, "replicas") < 0;
     bool is_fixed = low == high && !is_raisable;
@@ -237,7 +239,7 @@ static void read_replica_options(struct fields from, struct spec_deployment *dep
     deployment->runtime_config = json_string_value(json_object_get(from.object, "runtime_config"));
 }
 
-/* The value "on" keeps the framework's format, or gives text if the framework has the log off. */
+/* Returns the access log's format. "on" means the framework's format, or text if that is off. */
 static enum spec_access_log read_access_log(struct fields from, json_t *settings)
 {
     const char *format = settings_text(settings, "access_log");
@@ -286,7 +288,7 @@ void spec_read_deployment(struct fields from, struct spec_deployment *deployment
     deployment->user_settings = read_template(fields_at(from, "template"), &deployment->template,
                                               app, deployment->name, flags);
 
-    /* From the weakest source to the strongest. */
+    /* Later sources win: the defaults, the adapter's values, then hotdesk.yaml and the flags. */
     json_t *settings = deployment->settings = settings_defaults(false);
     settings_merge(settings, from);
     settings_merge(settings, scaling);

@@ -8,8 +8,9 @@ static const char *const in_place_fields[] = {
     "cuts_streams", "health_check_timeout_s", "max_unfinished_requests",
 };
 
-/* Returns a new copy of the description, with the fields that a restart depends on or with all. The
- * template's code is left out: it may repeat any setting, and the fingerprint stands for it. */
+/* Returns a deployment's description as new JSON to compare: all fields, or those that force a
+ * restart. It omits the template's code, which may repeat any setting; `fingerprint` covers
+ * that. */
 static json_t *describe(const struct spec_deployment *deployment, bool only_for_restart)
 {
     json_t *copy = json_copy(deployment->json), *template = json_copy(deployment->template.json);

@@ -10,5 +10,5 @@ bool difference_needs_restart(const struct spec_app *running, const struct spec_
 /* Returns whether two apps that need no restart differ at all. */
 bool difference_in_tuning(const struct spec_app *running, const struct spec_app *wanted);
 
-/* Appends a warning for each of the server's settings that `wanted`'s files would change. */
+/* Warns, in `warnings`, of each server setting that `wanted` changes: those need a new server. */
 void difference_list_fixed(const struct spec *running, const struct spec *wanted, json_t *warnings);

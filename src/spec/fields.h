@@ -10,7 +10,7 @@
 struct fields {
     json_t *object;
     const char *owner; /* Starts each error: the name of an app or a target. */
-    char **error;      /* Points at NULL until there is one. The caller frees the text. */
+    char **error;      /* `*error` is NULL until a field is bad. The caller frees the text. */
 };
 
 /* Returns a reader of another object, with the same owner and error. */
@@ -44,7 +44,7 @@ void fields_reject(struct fields from, const char *key, const char *requirement_
 
 double fields_number(struct fields from, const char *key, double low, double high, double if_null);
 
-/* These require one line of text that is not empty. */
+/* Read or check a text field, which must be one non-empty line of at most `bytes_max` bytes. */
 const char *fields_text(struct fields from, const char *key, size_t bytes_max);
 const char *fields_text_or_null(struct fields from, const char *key, size_t bytes_max);
 bool fields_is_line(const char *text, size_t bytes_max);

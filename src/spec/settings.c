@@ -14,9 +14,10 @@
 #define RESTARTS SETTING_OF_REPLICAS
 #define IN_PLACE SETTING_OF_DEPLOYMENT
 #define UNSET SETTING_UNSET
-#define SIZE_MIN 1e6 /* No one means `memory: 16` to be sixteen bytes. */
+#define SIZE_MIN 1e6 /* The least size allowed: no one means `memory: 16` as sixteen bytes. */
 
-/* Any other form would never match a browser's Origin. Python's `re` reads this pattern too. */
+/* An allowed origin: *, null or scheme://host[:port]. No other form could match a browser's Origin
+ * header. Python's `re` reads this pattern too. */
 #define ORIGIN "([*]|null|[A-Za-z][A-Za-z0-9+.-]*://[][A-Za-z0-9:._-]+)"
 #define ORIGINS_PATTERN "^(" ORIGIN "(," ORIGIN ")*)?$"
 

@@ -15,16 +15,16 @@
 
 /* What a setting belongs to. Each comment says what a change of its value needs. */
 enum setting_scope {
-    SETTING_OF_SERVER,     /* A new server. */
-    SETTING_OF_REPLICAS,   /* An update, which replaces the deployment's replicas. */
-    SETTING_OF_DEPLOYMENT, /* An update, which leaves its replicas running. */
+    SETTING_OF_SERVER,     /* Changed only by restarting the server. */
+    SETTING_OF_REPLICAS,   /* Changed by an update, which replaces the replicas. */
+    SETTING_OF_DEPLOYMENT, /* Changed by an update, which leaves the replicas running. */
 };
 
 enum setting_type {
     SETTING_BOOL,
     SETTING_INTEGER,
     SETTING_NUMBER, /* Times are in seconds. */
-    SETTING_GPUS,   /* A share of one, or a whole number. */
+    SETTING_GPUS,   /* A fraction of one GPU, or a whole number of GPUs. */
     SETTING_SIZE,   /* In bytes. Also 0, for no limit, if that is the row's default. */
     /* The rest are text, of up to `high` bytes. */
     SETTING_TEXT,
@@ -80,7 +80,7 @@ char *setting_check(const struct setting *setting, json_t *value);
 /* Returns a new object with the default of each of the server's settings, or a deployment's. */
 json_t *settings_defaults(bool of_server);
 
-/* Checks each setting of `values` that `from` gives, and overwrites it with that. */
+/* For each key of `values` that `from` also has, validates `from`'s value and copies it in. */
 void settings_merge(json_t *values, struct fields from);
 
 /* Lays the `flags` of `hotdesk deploy` over those of `settings`, which then borrows that object.

@@ -84,7 +84,7 @@ char *spec_read_app(struct spec_app *app, json_t *description, const struct sett
     json_t *deployments = fields_list(from, "deployments", 1, SPEC_DEPLOYMENTS_MAX), *item;
     size_t index;
 
-    if (app->description) /* The manifest had it. */
+    if (app->description) /* Already read, from the manifest or the running version. */
         return error;
     json_array_append(app->messages, description);
     app->description = description;

@@ -81,7 +81,7 @@ struct spec_deployment {
     unsigned lane_count;
     json_t *calls;               /* The names of its callees; see spec_find_callee(). */
     const char *affinity_header; /* In lower case. */
-    uint32_t affinity_keys;      /* How many a replica holds; 0 if requests have no affinity. */
+    uint32_t affinity_keys;      /* Header values per replica; 0 if requests have no affinity. */
     uint32_t waiting_max, unfinished_max;
     struct spec_reply overload_reply, timeout_reply;
     uint64_t timeout_ns;
@@ -95,12 +95,12 @@ struct spec_app {
     const char *name;
     uint64_t version;   /* Distinguishes its templates from those of its other versions. */
     json_t *messages;   /* Keeps alive what the app's fields borrow. */
-    json_t *inputs;     /* All that decides its description, other than its files and the flags. */
+    json_t *inputs;     /* Its manifest entry and folder, compared to skip a new import. */
     json_t *overrides;  /* From hotdesk.yaml: an array of Python's `spec.Override`. */
     json_t *env;        /* The variables that hotdesk.yaml adds to each template's, or NULL. */
     const char *folder; /* The working folder of its processes, or NULL for ours. */
     struct spec_template guess; /* The template that the first import uses. */
-    uint32_t guessed_replicas;  /* How many are likely to share the cores at first. */
+    uint32_t guessed_replicas;  /* The likely number of first replicas, to size thread pools. */
     bool may_share_weights;     /* Some deployment has share_weights. */
     bool shares_module;         /* Another app comes from the same module. */
 
@@ -140,7 +140,7 @@ struct spec {
     bool is_file; /* A config file lists the apps, so those of an earlier file are removed. */
 };
 
-/* Declares `item`. It is two loops, so `break` leaves only the present app. */
+/* Loops `item` over every app's deployments. `break` leaves only the current app's loop. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): a name cannot be parenthesised. */
 #define SPEC_EACH_DEPLOYMENT(item, spec)                                                           \
     for (size_t app_ = 0; app_ < (spec)->app_count; app_++)                                        \
@@ -153,13 +153,13 @@ struct spec {
  * an app that needs no import. Call spec_fini() even after an error. */
 char *spec_read_manifest(struct spec *spec, json_t *manifest, const struct settings *settings);
 
-/* Replaces the app's guessed template, when the first adapter turned out to be the wrong one. */
+/* Sets `app->guess`, the first import's template. Called again if the adapter was the wrong one. */
 char *spec_read_guess(struct spec_app *app, json_t *template, const struct settings *settings);
 
 /* Reads the app's description, unless it has one. */
 char *spec_read_app(struct spec_app *app, json_t *description, const struct settings *settings);
 
-/* Internal to src/spec. A missing reply gets `status` and `body`. */
+/* Internal to src/spec. These read a deployment, and an error reply (default: `status`, `body`). */
 void spec_read_deployment(struct fields from, struct spec_deployment *deployment,
                           struct spec_app *app, json_t *flags);
 struct spec_reply spec_read_reply(struct fields from, const char *key, int status,
