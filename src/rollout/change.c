@@ -49,8 +49,8 @@ void change_fini(struct change *change)
     free(change->name);
 }
 
-/* Starts a replica to try a new runtime config, wherever there is none. Otherwise a bad config
- * would fail the next request instead of the update. */
+/* Starts a replica in each deployment that has a new runtime config but no replica. Otherwise a bad
+ * config would fail the next request instead of the update. */
 static void verify_runtime_config(struct app *app, const struct spec_app *before)
 {
     for (size_t i = 0; i < app->spec.deployment_count; i++) {
@@ -91,7 +91,8 @@ char *change_begin(struct change *change, struct deployments *deployments)
 
 /* ---- Waiting ---- */
 
-/* Handles a canary that has found no room. Returns NULL, or an error if it can never fit. */
+/* Handles a deployment with no room for its trial replica (canary). Returns NULL, or an error if
+ * the replica can never fit. */
 static char *check_room(struct change *change, struct plan_deployment *planned)
 {
     if (!planned->is_canary || !plan_lacks_room(planned))
@@ -100,7 +101,7 @@ static char *check_room(struct change *change, struct plan_deployment *planned)
         plan_on_rollout(planned, ROLLOUT_ACTIVE);
         return NULL;
     }
-    /* Pins guard against other apps, and must not keep the two versions from sharing seats. */
+    /* Ignore `pinned` on both versions: it guards against other apps, not an app's own update. */
     bool was_pinned = app_on_rollout(change->old, ROLLOUT_WAIVE_PIN);
     was_pinned |= app_on_rollout(change->new, ROLLOUT_WAIVE_PIN);
     return !was_pinned && planned->wait.why == WHY_NEVER_FITS
@@ -115,9 +116,9 @@ static void resume(struct app *old)
     dispatch_pause(app_deployment(old, 0), false);
 }
 
-/* Queues the old version's new requests while its callees give their room to the new version. A
- * request that began now would find a callee gone, and bring it back. But the old version keeps
- * serving if the new one waits for one of its streams, which may never end. */
+/* Holds the old version's new requests while the deployments that it calls give up their room to
+ * the new version, since a request would restart them. But the old version keeps serving if the new
+ * one waits for one of its streams, which may never end. */
 static void pause_or_resume_old(const struct change *change)
 {
     struct deployment *first = app_deployment(change->old, 0);
@@ -184,7 +185,8 @@ char *change_advance(struct change *change, bool *is_logged)
             return error;
         change->is_ready &= is_up(deployment, is_urgent) && runtime_config_is_applied(deployment);
     }
-    /* Other processes are not counted beside an old version, whose memory is about to go. */
+    /* Check that one replica fits in host memory. Count other processes' memory only if there is no
+     * old version, whose memory is about to be freed. */
     uint64_t others_bytes = change->old ? 0 : change->new->deployments->scanner.others_bytes;
     char *error = NULL;
     APP_EACH_DEPLOYMENT (deployment, change->new)

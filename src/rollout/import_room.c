@@ -7,7 +7,7 @@ static bool is_in_the_way(const struct app *app, enum import_shortage shortage)
 {
     json_t *import_bytes = json_object_get(app->spec.description, "import_bytes");
 
-    /* With unchanged files the update may need no restart, so risk a moment of tight memory. */
+    /* Keep an app whose files are unchanged, even if memory is tight: it may need no restart. */
     if (shortage == IMPORT_LACKS_HOST)
         return sources_find_change(app->spec.sources) &&
                (uint64_t)json_integer_value(import_bytes) >

@@ -17,11 +17,11 @@ enum import_shortage {
 bool import_room_begin(struct deployments *deployments, const struct spec *wanted,
                        enum import_shortage shortage, double drain_timeout_s);
 
-/* Returns whether their replicas have gone, and if so drops their templates. */
+/* Returns whether the unloading apps' replicas have all gone, and if so kills their templates. */
 bool import_room_advance(struct deployments *deployments);
 
 /* Returns a deployment whose long stream keeps the old versions serving, or NULL. */
 const struct deployment *import_room_find_streaming(const struct deployments *deployments);
 
-/* Lets the old versions have replicas again. */
+/* Undoes import_room_begin(), so that the unloaded apps may have replicas again. */
 void import_room_end(struct deployments *deployments);

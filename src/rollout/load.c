@@ -55,7 +55,7 @@ static uint64_t choose_gpus(const struct import *import)
     return mask;
 }
 
-/* Returns the threads that the app would get if every app had one deployment. A wrong guess costs a
+/* Guesses the app's thread pool size, as if every app had one deployment. A wrong guess costs a
  * second import. */
 static uint32_t guess_threads(const struct import *import)
 {
@@ -153,7 +153,7 @@ static void on_described(void *context, json_t *message, const struct launch_fai
     load->importing--;
     if (load->state == LOAD_FAILED || fails(load, handle_description(import, message, failure)))
         return;
-    /* A standby's GPU memory is outside any seat, and could keep other apps from their seats. */
+    /* End standbys that use CUDA: their memory is in no seat, and could crowd out other apps. */
     if (load->spec.app_count > 1)
         launcher_drop_standbys(load->launcher, true);
     import_or_finish(load);

@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 
 enum { FOLDERS_MAX = 256 };
-enum { INTERVAL_IN_POLLS = 20 }; /* So that polling takes at most a twentieth of the time. */
+enum { INTERVAL_IN_POLLS = 20 }; /* Wait 20 times as long as a poll took, to bound CPU use. */
 #define INTERVAL_MIN_NS MS(200)
 
 static json_t *stamp_folder(const char *folder)
@@ -47,8 +47,8 @@ static bool add_folder(struct reload *reload, const char *folder)
     return false;
 }
 
-/* Watches the folders of an app's modules. Each file starts with the stamp from its import, so that
- * an edit since then is noticed. */
+/* Watches the folders of an app's modules. Each file starts with its stamp (ctime and size) from
+ * the import, so that an edit since then is noticed. */
 static void add_app(struct reload *reload, const struct app *app)
 {
     json_t *added = json_object(), *stamp;
@@ -67,7 +67,7 @@ static void add_app(struct reload *reload, const struct app *app)
     json_decref(added);
 }
 
-/* Updates the stamps in `before`, and returns whether any has changed. */
+/* Refreshes the ctime and size of each file in `before`, and returns whether any has changed. */
 static bool poll_folder(struct reload *reload, const char *folder, json_t *before)
 {
     json_t *now = stamp_folder(folder), *stamp;

@@ -103,7 +103,7 @@ static void announce_app(const struct update *update, const struct app *app)
         if (fork_blocker && deployment->spec->scaling.max_replicas > 1)
             log_info("%s runs in fresh processes, which share less memory, because %s",
                      deployment->label, fork_blocker);
-        /* Monitoring starts only now, or an import's GPU memory would count as foreign. */
+        /* Start GPU monitoring only now, or an import's memory would seem another program's. */
         if (deployment->planned->resources.gpus)
             gpus_monitor(&update->deployments->gpus);
     }
@@ -364,7 +364,7 @@ void update_cancel(struct update *update, const char *why)
     }
     if (update->step != UPDATE_QUEUED && update->deployments->has_started)
         log_info("giving up the update from %s: %s", update->request.settings.target, why);
-    /* A server that stops during its first update may hold requests, which its apps must finish. */
+    /* If the server stops during its first update, commit, so that held requests can finish. */
     if (update->step == UPDATE_STARTING && !update->deployments->has_started)
         CHANGES_EACH (change, update)
             change_commit(change);
