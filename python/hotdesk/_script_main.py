@@ -1,4 +1,4 @@
-"""Runs the script as `python` would, and decides what becomes of its apps when it ends."""
+"""Runs a user's script as `python` would, and decides whether its apps keep serving afterwards."""
 
 import atexit
 import builtins
@@ -109,7 +109,7 @@ def _trim(frames: types.TracebackType | None) -> types.TracebackType | None:
 
 
 def _terminate(number: int, frame: Any) -> None:
-    """Ends as `python` would, but only once the server has finished its requests."""
+    """Handles SIGTERM: lets the server finish its requests, and then ends this process."""
     signal.signal(number, signal.SIG_DFL)
     is_the_server = server.is_only_serving()
     status = server.stop()

@@ -1,4 +1,4 @@
-"""Where every Python process of hotdesk starts. The core's first message says what it is to be."""
+"""The entry point of the reader and of templates. The core's first message says which this is."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ from hotdesk import frameworks, spec
 from hotdesk.base import errors, output
 from hotdesk.worker import _control, _native
 
-# When memory runs out, the kernel should take a process that is loading before any replica that
+# When memory runs out, the kernel should kill a process that is loading before any replica that
 # has state, and before the core. The core lowers a replica's score once it has loaded.
 _OOM_SCORE_ADJUSTMENT = "1000"
 
@@ -17,7 +17,7 @@ _OOM_SCORE_ADJUSTMENT = "1000"
 def main() -> None:
     os.set_inheritable(_native.WIRE_FD, False)
     folder = sys.argv[2:]
-    sys.argv[:] = ["hotdesk"]  # The role is there for `ps`, and would upset a user's argparse.
+    sys.argv[:] = ["hotdesk"]  # Drop our own arguments, which would upset a user's argparse.
     output.start()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write(_OOM_SCORE_ADJUSTMENT)

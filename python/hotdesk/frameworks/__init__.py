@@ -40,7 +40,7 @@ def is_script(word: str) -> bool:
 
 
 class Loader:
-    """An adapter's `_loading` module, as a template uses it. That is imported on first use."""
+    """Loads user code in a template, through an adapter's lazily imported `_loading` module."""
 
     def __init__(self, framework: str) -> None:
         self._module = f"{framework}._loading"

@@ -39,7 +39,7 @@ class AsgiCode:
             if error.name == "ray":
                 raise OtherFramework("ray_serve", target) from None
             raise
-        if "ray.serve" in sys.modules:  # The real Ray, which our shim must replace.
+        if "ray.serve" in sys.modules:  # The app uses Ray Serve: reload it with our shim.
             raise OtherFramework("ray_serve", target)
         if type(self._found).__module__.startswith(("bentoml.", "_bentoml_sdk.")):
             raise OtherFramework("bentoml", target)
@@ -129,7 +129,7 @@ def _provide_loggers() -> None:
 
 
 def _is_factory(found: Any) -> bool:
-    """An async function, or a callable object that takes `*args`, is an app and not a factory."""
+    """Whether to call `found` to get the app. Async functions and `*args` objects are apps."""
     if not _takes(found, 0) or inspect.iscoroutinefunction(found):
         return False
     return inspect.isroutine(found) or inspect.isclass(found) or not _takes(found, 3)
@@ -141,6 +141,6 @@ def _takes(function: Any, count: int) -> bool:
         inspect.signature(function).bind(*range(count))
     except TypeError:
         return False
-    except ValueError:  # Compiled, with no signature to read.
+    except ValueError:  # A compiled function may have no signature. Assume that it is an ASGI app.
         return count == 3
     return True

@@ -92,7 +92,7 @@ def _import(source: Source, version: str) -> Any:
 
 
 def _refuse_unreadable_file(error: BaseException | None, source: Source) -> None:
-    """Names the file if BentoML failed to parse one, which its parsers do not always do."""
+    """If BentoML failed to parse a file, raises an error that names it, as BentoML's may not."""
     build_path = build_file_in(source.folder) if source.identifier == source.folder else None
     paths = " or ".join(filter(None, (source.config_path, build_path)))
     while error and paths:
@@ -136,7 +136,10 @@ def _cause_of(error: BaseException, source: Source) -> BaseException:
 
 
 def _not_a_service(source: Source) -> Exception:
-    """Hands module:attribute to the ASGI adapter: the app may use only BentoML's model store."""
+    """Returns the exception to raise for a target that is not a BentoML service.
+
+    A module:attribute goes to the ASGI adapter, as it may import BentoML just for the model store.
+    """
     if ".py:" in source.identifier or source.identifier == source.folder:
         return UserError(f"{source.identifier} is not a BentoML service. Name one")
     target = spec.Target(

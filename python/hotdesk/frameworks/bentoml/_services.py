@@ -93,7 +93,7 @@ class ServicesCode:
         )
         deployment.calls = list({callee.name: 0 for callee in _private.callees_of(service)})
         if service is not self._entry:
-            deployment.access_log = "off"  # The entry's line has the same request id.
+            deployment.access_log = "off"  # The entry service already logs this request id.
         if has_tasks(service):
             deployment.drain_timeout_s = _TASKS_DRAIN_S
         if service.mount_apps:
@@ -103,7 +103,10 @@ class ServicesCode:
         return deployment
 
     def _environment(self, service: Any) -> dict[str, str]:
-        """The entry's `envs` apply to all services. Only a dependency's own override os.environ."""
+        """Returns the variables to set for a service, from the entry service's `envs` and its own.
+
+        A value in os.environ wins, except over a variable that only the dependency declares.
+        """
         env: dict[str, str] = {}
         for owner in self._entry, service:
             for variable in getattr(owner, "envs", ()):
@@ -117,7 +120,7 @@ class ServicesCode:
                     )
                 is_declared = real is None or (variable.value and owner is not self._entry)
                 env[variable.name] = str(variable.value if is_declared else real)
-        # With no new variable, the deployment can use the template that is already running.
+        # Omit unchanged variables: with none left, the deployment can reuse the running template.
         return {name: value for name, value in env.items() if os.environ.get(name) != value}
 
     # ---- Running ----

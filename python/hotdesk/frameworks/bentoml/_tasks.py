@@ -106,7 +106,7 @@ class Tasks:
         self._queue(file)
 
     def _queue(self, file: _TaskFile) -> None:
-        # An empty context, since the call must outlive the request that submitted the task.
+        # Use an empty context, so that the call outlives the request that submitted the task.
         deferred = contextvars.Context().run(asyncio.create_task, self._call_until_taken(file))
         self._deferred[file] = deferred
         deferred.add_done_callback(lambda _: self._deferred.pop(file))
@@ -117,7 +117,7 @@ class Tasks:
             deployment=self._service.name,
             method=self.METHOD,
             path=_proxy.path_of(self._service, self._service.apis[file.method].route),
-            is_stream=True,  # The request timeout ends at a stream's first item.
+            is_stream=True,  # So that the request timeout stops at `answer`'s first yield.
         )
         while os.path.exists(file.path):
             try:

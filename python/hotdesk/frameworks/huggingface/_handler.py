@@ -108,7 +108,7 @@ async def _serve(handler: Handler) -> AsyncIterator[Service]:
     task = os.environ.get("HF_TASK")
 
     def answer(request: Request, body: bytes) -> Response:
-        """Runs on the handler's thread, as decoding and encoding an image can take long too."""
+        """Decodes, calls the handler and encodes, all off the event loop: images can be slow."""
         try:
             accepted = _codec.accepted_types(request)
             return _codec.encode(handler(_codec.decode(request, body, task=task)), accepted)

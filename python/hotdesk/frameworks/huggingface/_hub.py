@@ -8,7 +8,7 @@ from typing import Any
 from hotdesk.base.errors import UserError
 from hotdesk.frameworks.huggingface.common import _container
 
-# Repositories often hold the same weights in several formats, and torch needs one.
+# Files not to download: repositories often repeat the weights in formats that torch does not need.
 _OTHER_FORMATS = [
     *("*.onnx", "*.onnx_data", "onnx/*", "openvino/*", "coreml/*", "*.mlmodel", "*.gguf"),
     *("*.h5", "*.tflite", "*.msgpack", "*.ot", "original/*", "*.fp16.*", "*.non_ema.*"),
@@ -27,7 +27,7 @@ def download(name: str, revision: str | None, *, is_whole: bool = False) -> str:
         from huggingface_hub import snapshot_download
 
     def fetch(**patterns: Any) -> str:
-        token = os.environ.get("HF_HUB_TOKEN") or None  # The container's name for HF_TOKEN.
+        token = os.environ.get("HF_HUB_TOKEN") or None  # HF_TOKEN's name on Inference Endpoints.
         return str(snapshot_download(name, revision=revision, token=token, **patterns))
 
     try:

@@ -17,14 +17,14 @@ _PORT = 5000
 
 @dataclass(frozen=True, kw_only=True)
 class Folder:
-    """A handler's location. The reader sends it to the template as the `code`."""
+    """A handler's location. The reader process passes it on in `spec.Template.code`."""
 
     path: str  # Absolute.
     file_name: str
     class_name: str
     module_name: str
     route_prefix: str
-    env: dict[str, str] = field(default_factory=dict)  # Adds the layer of its requirements.txt.
+    env: dict[str, str] = field(default_factory=dict)  # Makes requirements.txt's packages visible.
 
     def template(self) -> spec.Template:
         return spec.Template(
@@ -36,7 +36,7 @@ class Folder:
 
 
 def recognises_folder(path: str) -> bool:
-    """An empty folder counts if HF_MODEL_ID names a model to put in its place."""
+    """Whether a folder has a handler or a model, or is empty while HF_MODEL_ID names a model."""
     return bool(_find_handler(path, route_prefix="/") or _model.is_in(path) or _locate(path)[1])
 
 
@@ -106,7 +106,7 @@ def _find_handler(target: str, *, route_prefix: str) -> Folder | None:
                 path=path,
                 file_name=file_name,
                 class_name=class_name,
-                # The container uses this name, and pickles and logging configs may rely on it.
+                # Name the module as Hugging Face does: pickles and logging configs may rely on it.
                 module_name=module_name or f"{stem}.{class_name}",
                 route_prefix=route_prefix,
             )
@@ -123,7 +123,7 @@ def _take_revision(arguments: dict[str, Any]) -> str | None:
 
 
 def _locate(text: str) -> tuple[str, str | None]:
-    """Returns a local path, and a Hub name if one is to be fetched. `hf:` reads HF_MODEL_*."""
+    """Returns a local path, and any Hub model to download. A bare `hf:` reads HF_MODEL_*."""
     from_variable = os.environ.get("HF_MODEL_ID") or None
     if os.path.exists(text):
         is_empty = os.path.isdir(text) and not os.listdir(text)

@@ -1,1 +1,1 @@
-"""What the class API and the legacy runners API share."""
+"""Code shared by BentoML's class API (`@bentoml.service`) and its legacy runners API."""

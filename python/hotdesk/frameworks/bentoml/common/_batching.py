@@ -20,7 +20,7 @@ Arguments = dict[int | str, Any]  # By position, or by name.
 Invoke = Callable[..., Awaitable[Any]]
 
 _PAUSE_MAX_NS = 500_000_000  # A longer gap between batches means that the method was not busy.
-_SHED = object()  # The result of a part that waited too long, and gets a 503.
+_SHED = object()  # Stands for the result of a caller that waited too long, and gets a 503.
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Part:
 
     arguments: Arguments
     rows: int
-    waiting_since_ns: int | None  # None if the part may wait for any time.
+    waiting_since_ns: int | None  # None exempts these rows from the limit on waiting.
 
 
 @dataclass(eq=False)
@@ -43,12 +43,12 @@ class BatchedMethod:
     name: str
     rows_max: int
     wait_max_ms: float
-    dimensions: tuple[int, int]  # Along which arguments, and results, have their rows.
+    dimensions: tuple[int, int]  # The batch axis of the arguments, and that of the results.
     traffic: Traffic | None
 
     def __post_init__(self) -> None:
         self._in_dimension, self._out_dimension = self.dimensions
-        self._busy_since_ns = self._busy_until_ns = 0  # The latest run of batches with no long gap.
+        self._busy_since_ns = self._busy_until_ns = 0  # Spans the latest back-to-back batches.
         self._batcher = Batcher(self._run, name=self.name, rows_max=self.rows_max)
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,7 @@ class BatchedMethod:
             arrived_ns = request.arrived_ns if request else time.monotonic_ns()
             return await self._submit(_Part(arguments, rows, arrived_ns), group)
 
-        # Split a large request. Its parts wait for each other, so they are never shed.
+        # Split a request that exceeds one batch. Its parts wait for each other, so never time out.
         edges = [*range(0, rows, self.rows_max), rows]
         cuts = [_private.cut(value, edges, self._in_dimension) for value in arguments.values()]
         parts = [
@@ -115,7 +115,7 @@ class BatchedMethod:
         return [_SHED if is_overdue else next(results) for is_overdue in overdue]
 
     def _is_overdue(self, part: _Part) -> bool:
-        """Counts only time behind other batches, and not a replica's start or wake."""
+        """Whether a part waited over `wait_max_ms` behind batches. Starts and wakes don't count."""
         if part.waiting_since_ns is None:
             return False
         waited_ns = self._busy_until_ns - max(part.waiting_since_ns, self._busy_since_ns)
@@ -134,7 +134,7 @@ class BatchedMethod:
         return self._cut_result(await self.invoke(*args, **kwargs), edges)
 
     def _cut_result(self, result: Any, edges: list[int]) -> list[Any]:
-        """Splits a result among callers. One caller's is cut too, to reset a frame's index."""
+        """Splits a result among callers, even if there is one, to reset a DataFrame's index."""
         if isinstance(result, tuple) and result:
             return list(zip(*(self._cut_result(each, edges) for each in result), strict=True))
         if len(edges) == 2 and _count_rows(result, self._out_dimension) != edges[-1]:
@@ -161,7 +161,7 @@ class BatchedMethod:
 
 
 def _count_rows(value: Any, dimension: int) -> int | None:
-    """Returns None for a value that has no rows, and so cannot be batched."""
+    """Returns the size of a list, or of an array's batch axis; None if it cannot be batched."""
     if isinstance(value, list):
         return len(value)
     shape = getattr(value, "shape", ())

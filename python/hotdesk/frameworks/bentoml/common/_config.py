@@ -74,7 +74,7 @@ def refuse_tls(path: str | None) -> None:
 
 
 def _settings(path: str | None) -> Iterator[tuple[str, Any, str]]:
-    """Yields each dotted key, its value and its place. Later ones override earlier ones."""
+    """Yields each setting's dotted key, value, and file line or variable. Later ones override."""
     yield from _flatten(read(path), "", "")
     if text := os.environ.get(variable := "BENTOML_CONFIG_OVERRIDES"):
         try:
@@ -100,7 +100,7 @@ def _flatten(given: Mapping[Any, Any], prefix: str, place: str) -> Iterator[tupl
 
 
 def check_shape(top: Section) -> None:
-    """Refuses unknown keys that hold no mapping. BentoML takes them for names, and crashes."""
+    """Refuses unknown non-mapping keys, which BentoML reads as runners or services, and crashes."""
     for part, known in ("runners", _RUNNER_KEYS.split()), ("services", _SERVICE_KEYS.split()):
         section = _section(top, part)
         for key in section:
@@ -158,7 +158,7 @@ def raise_if_about_config(top: Section, error: Exception) -> None:
     else:
         problem = f"BentoML refuses its value: {problem}"
     section = top
-    for key in keys[:-1]:  # An older spelling, or an inherited value, lacks a level of the path.
+    for key in keys[:-1]:  # Skip levels that the file lacks: an older spelling, or inheritance.
         section = _section(section, key) or section
     place = section.place(keys[-1]) if keys and keys[-1] in section else "BentoML's configuration"
     raise UserError(f"{place}: {'.'.join(keys) or 'a key'}: {problem}") from None

@@ -41,7 +41,7 @@ def deployment(
     return spec.Deployment(
         name=name,
         template=template,
-        lanes=lanes[:_LANES_MAX],  # The paths of any further lanes fall to the first.
+        lanes=lanes[:_LANES_MAX],  # Paths of lanes beyond the limit use the first lane.
         scaling=spec.Scaling(min_replicas=workers, max_replicas=workers),
         request_timeout_s=traffic.get("timeout") or None,
         timeout_excludes_replies=True,
@@ -93,7 +93,7 @@ def lanes(threaded: list[str], threads: int, batched: Mapping[str, int]) -> list
     if threaded:
         slots = min(threads, spec.SLOTS_MAX)
         found.append(spec.Lane(slots=slots, paths=threaded, takes_turns=threads == 1))
-    for path, rows in batched.items():  # One batch fills while another runs.
+    for path, rows in batched.items():  # Slots for two batches: one fills while the other runs.
         found.append(spec.Lane(slots=min(2 * rows, spec.SLOTS_MAX), paths=[path]))
     return found
 
@@ -108,7 +108,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def share(gpus: float) -> float:
-    """Rounds a share down, so that shares which should fill a GPU do not overfill it."""
+    """Rounds a fraction of a GPU down, so that fractions meant to sum to 1 never exceed it."""
     return max(math.floor(gpus * _SHARE_STEPS + 1e-6), 1) / _SHARE_STEPS
 
 

@@ -35,7 +35,7 @@ async def serve(
 
 
 async def _refuse_pickles(app: AsgiApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Older BentoML would load a pickled body, and the newest stores one that a task is sent."""
+    """Answers 415 to a pickled body. Older BentoML would load it; the newest stores a task's."""
     for name, value in scope["headers"]:
         if name == b"content-type" and b"+pickle" in value and scope["type"] == "http":
             return await JSONResponse(_PICKLE_REFUSAL, 415)(scope, receive, send)

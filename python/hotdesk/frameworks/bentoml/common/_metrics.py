@@ -17,7 +17,7 @@ from hotdesk.worker import calls
 from hotdesk.worker.replica import metrics
 
 _SCRAPE_TIMEOUT_S = 10
-_OTHER_PATHS_MAX = 32  # Without a limit, a client could use up a metric's series.
+_OTHER_PATHS_MAX = 32  # Caps non-API paths as labels, or a client could use up a metric's series.
 
 app_name = ""  # The app whose metrics `scrape` asks for.
 
@@ -43,7 +43,7 @@ class Traffic:
         self._batch_rows = metrics.Histogram(
             f"{namespace}_adaptive_batch_size", "Rows in a batch", bounds=(2**n for n in range(11))
         )
-        self._other_paths: set[str] = set()  # Paths that are no endpoint, as of a mounted app.
+        self._other_paths: set[str] = set()  # Non-API paths seen so far, such as a mounted app's.
         self._running = dict.fromkeys(endpoints, 0)
         for endpoint in self._running:  # Start at 0, or Prometheus misses the first request.
             for status in "200", "500":
@@ -93,7 +93,7 @@ def mirror(module: Any) -> None:
         _mirror_of(metrics.Counter, metric, "_total").add(amount, _labels_of(metric))
 
     def observe(metric: Any, amount: float, *_: Any, **__: Any) -> None:
-        # A summary has only a sum and a count.
+        # A Summary has no bounds, so it becomes a histogram with only a sum and a count.
         bounds = tuple(getattr(metric, "_upper_bounds", ()))
         _mirror_of(metrics.Histogram, metric, bounds=bounds).observe(amount, _labels_of(metric))
 

@@ -31,4 +31,4 @@ def run(action: Callable[[], None], *key: object) -> None:
             mark.write(json.dumps(dict(set(os.environ.items()) - before)))
             mark.flush()
         finally:
-            fcntl.flock(mark, fcntl.LOCK_UN)  # A process that the action forked has it open too.
+            fcntl.flock(mark, fcntl.LOCK_UN)  # Closing won't unlock it if the action forked.

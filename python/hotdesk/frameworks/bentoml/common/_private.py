@@ -45,7 +45,7 @@ PICKLE = "application/vnd.bentoml+pickle"
 _server = _context.component_context
 _IS_BEFORE_1_2 = not hasattr(_server, "worker_index")
 _INDEX = "component_index" if _IS_BEFORE_1_2 else "worker_index"
-_indexes: dict[int, int] = {}  # The worker index of each consumer in this process.
+_indexes: dict[int, int] = {}  # Maps each consumer in this process to its BentoML worker index.
 _TRACING = "OpenTelemetryMiddleware"
 _REPLACED_MIDDLEWARE = (
     "AccessLogMiddleware",
@@ -63,7 +63,7 @@ _REPLACED_MIDDLEWARE = (
 def prepare(arguments: dict[str, Any]) -> None:
     """Sets BentoML up as its own worker would, before the user's import."""
     after_import("prometheus_client.metrics", _metrics.mirror)  # `bentoml.metrics` uses it too.
-    setattr(_server, _INDEX, 1)  # Or `bentoml.importing()` would swallow errors.
+    setattr(_server, _INDEX, 1)  # With no worker index, `bentoml.importing()` swallows errors.
     boundary.no_op_blocks.add("bentoml.importing()")
     boundary.rank_listeners.append(lambda rank: setattr(_server, _INDEX, rank + 1))
     configure_server_logging()
@@ -83,7 +83,7 @@ def prepare(arguments: dict[str, Any]) -> None:
 
 
 def _report_failure(record: logging.LogRecord) -> bool:
-    """A log filter. BentoML catches an API's errors, so only its log shows a GPU running out."""
+    """A log filter that reports errors which BentoML catches, so we see GPU memory run out."""
     if record.exc_info and record.exc_info[1]:
         errors.notify_listeners(record.exc_info[1])
     return True
@@ -177,7 +177,7 @@ def set_request_id(number: int) -> None:
 
 
 def drop_own_middleware(app: Any, service: Any) -> None:
-    """Removes what we replace. Keeps tracing only if an exporter or a reply shows its ids."""
+    """Removes the middleware that hotdesk replaces, and tracing if nothing exposes trace ids."""
     settings = config()
     tracing = settings.get("tracing") or {}
     is_traced = tracing.get("exporter_type") or tracing.get("type")
@@ -185,7 +185,7 @@ def drop_own_middleware(app: Any, service: Any) -> None:
     dropped = {*_REPLACED_MIDDLEWARE} if is_traced else {*_REPLACED_MIDDLEWARE, _TRACING}
     users = [kind for kind, _ in service.middlewares]
     had_metrics = any("Metrics" in each.cls.__name__ for each in app.user_middleware)
-    if had_metrics and _IS_BEFORE_1_2:  # Before 1.2 the middleware also serves the route.
+    if had_metrics and _IS_BEFORE_1_2:  # Before 1.2, the removed middleware served /metrics.
         app.routes.insert(0, Route("/metrics", _show_metrics))
     app.user_middleware[:] = [
         each
@@ -326,7 +326,7 @@ async def _run_auto_batched(factory: Any, function: Any, /, *args: Any, **kwargs
     def run() -> Any:
         try:
             return function(*args, **kwargs)
-        except StopIteration:  # A future cannot hold it. BentoML looks for this text instead.
+        except StopIteration:  # A future cannot carry StopIteration. BentoML checks for this text.
             raise RuntimeError("StopIteration") from None
 
     return await auto_batch.call(run, owner=factory._service_instance)
@@ -429,7 +429,7 @@ def _mark_pickles() -> None:
 
 @functools.cache
 def _cache_media_types() -> None:
-    """BentoML builds a JSON schema to find each reply's media type: half of a request's cost."""
+    """Caches media types. BentoML builds a JSON schema for each reply: half a request's cost."""
     from _bentoml_sdk.io_models import IOMixin
 
     cached: Any = functools.cache(IOMixin.mime_type.__func__)
@@ -438,7 +438,7 @@ def _cache_media_types() -> None:
 
 @functools.cache
 def _cache_bound_methods() -> None:
-    """BentoML reads a method's signature again for each request."""
+    """Caches bound API methods, since BentoML would inspect the signature on every request."""
     from _bentoml_sdk.method import APIMethod
 
     if not (bind := getattr(APIMethod, "_local_call", None)):

@@ -24,7 +24,7 @@ def path_of(service: Any, route: str) -> str:
 
 
 def has_own_readiness(service: Any) -> bool:
-    """Whether the service's /readyz depends on more than the core knows."""
+    """Whether the service or a dependency has an `__is_ready__` hook or a remote dependency."""
     if hasattr(service.inner, "__is_ready__"):
         return True
     return any(
@@ -210,7 +210,7 @@ class Proxy(_Client):
         return self
 
     async def is_ready(self, timeout: float | None = None) -> bool:
-        """Asks only a service with its own check. The core holds calls for one that is starting."""
+        """Calls /readyz if it has custom checks. Else True: the core queues calls during starts."""
         if not has_own_readiness(self._transport.service):
             return True
         request = Request("GET", path_of(self._transport.service, "readyz"))

@@ -18,7 +18,7 @@ _CONFIG_KEYS = {"api_server", "runners", "services"}
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A service's location. The reader sends it to the template as the `code`."""
+    """A service's location. The reader process passes it on in `spec.Template.code`."""
 
     identifier: str  # The argument that `bentoml serve` would take.
     folder: str  # BentoML's --working-dir, as an absolute path.
@@ -169,7 +169,7 @@ def _option_in_code(identifier: str, folder: str, name: str) -> Any:
         body = python_source.read(path, containing=name).body
         classes = [node for node in body if isinstance(node, ast.ClassDef) and node.decorator_list]
         named = [node for node in classes if node.name == identifier.partition(":")[2]]
-        # A service comes after those that it depends on.
+        # If no class is named, take the last: a service is defined after its dependencies.
         for decorator in (named or classes)[-1].decorator_list:
             for keyword in getattr(decorator, "keywords", ()):
                 if keyword.arg == name:

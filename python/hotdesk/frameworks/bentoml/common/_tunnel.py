@@ -38,7 +38,7 @@ class _Channels:
     def disconnect(self) -> None:
         self._closed.set()
         self.needs_reply = False
-        if self.messages.full():  # A sender may be waiting for room.
+        if self.messages.full():  # Drop the queued message, to unblock a waiting `send`.
             self.messages.get_nowait()
 
     async def receive(self) -> Message:
@@ -68,7 +68,7 @@ class Callee:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._unfinished: set[asyncio.Task[None]] = set()  # Background work may outlive a reply.
+        self._unfinished: set[asyncio.Task[None]] = set()  # App tasks, which may outlive replies.
 
     async def aclose(self) -> None:
         await asyncio.gather(*self._unfinished, return_exceptions=True)
@@ -96,7 +96,7 @@ class Callee:
                 is_complete = not message.get("more_body")
                 if message.get("body"):
                     yield message["body"]
-        except asyncio.CancelledError:  # A timeout. A caller that leaves does not cancel this.
+        except asyncio.CancelledError:  # The call timed out. A caller's disconnect never cancels.
             task.cancel()
             raise
         finally:

@@ -97,7 +97,7 @@ class RunnersCode:
                 {f"/{each.name}": each.max_batch_size for each in methods if each.config.batchable},
             ),
         )
-        deployment.access_log = "off"  # The API server's line has the same request id.
+        deployment.access_log = "off"  # The API server already logs this request id.
         return deployment
 
     def construct(self, replica: Replica) -> Lifecycle:
@@ -276,7 +276,7 @@ async def _copies_of(items: Any) -> AsyncIterator[serialization.Copied]:
 
 
 def _portable(result: Any) -> Any:
-    """Makes a result fit to send. Unpickling a GPU tensor would start CUDA in the API server."""
+    """Drains generators, and moves tensors to the CPU so the API server does not start CUDA."""
     if type(result) is tuple:
         return tuple(map(_portable, result))
     if (torch := sys.modules.get("torch")) and isinstance(result, torch.Tensor):

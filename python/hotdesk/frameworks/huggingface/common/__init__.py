@@ -1,1 +1,1 @@
-"""What handlers and the default pipelines share."""
+"""Code shared by models with a `handler.py` and models served by a default pipeline."""

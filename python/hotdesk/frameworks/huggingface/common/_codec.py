@@ -22,7 +22,7 @@ JSON = "application/json"
 
 _AUDIO_TASKS = "automatic-speech-recognition", "audio-classification"
 
-# What clients send when no type was chosen: InferenceClient for bytes, curl, and fetch().
+# Default Content-Types of InferenceClient (for bytes), curl and fetch(). We sniff such a body.
 _UNTYPED = "", "application/octet-stream", "application/x-www-form-urlencoded", "text/plain"
 _SIGNATURES = {
     JSON: rb"(\xef\xbb\xbf)?\s{0,1024}\{",
@@ -112,7 +112,7 @@ def decode_image(body: bytes) -> object:
 
 
 def _parse_query_value(value: str) -> str | int | bool:
-    """Converts digits and booleans only. As in the container, 0.7 and -1 stay strings."""
+    """Converts digits and booleans only. As on Inference Endpoints, 0.7 and -1 stay strings."""
     if value.isdecimal():
         return int(value)
     return {"true": True, "false": False}.get(value, value)

@@ -12,7 +12,7 @@ from hotdesk.base.errors import UserError, explain
 
 _TOOLKIT = "huggingface_inference_toolkit"
 
-# The import names of the container's packages, which a requirements.txt therefore seldom lists.
+# Modules preinstalled in Hugging Face's container, which a requirements.txt therefore seldom lists.
 _PACKAGES = {
     *("PIL", "accelerate", "diffusers", "einops", "huggingface_hub", "librosa", "numpy", "pandas"),
     *("peft", "requests", "sentence_transformers", "sklearn", "torch", "torchaudio", "torchvision"),
@@ -28,7 +28,7 @@ _PIP_NAMES = {
 def provide_logging() -> None:
     """Shows INFO records, and makes `huggingface_inference_toolkit.logging.logger` importable."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
-    # At that level the Hub's client would report each request that a download makes.
+    # Quiet the Hub's HTTP client, which at INFO logs each request of a download.
     for client in "httpx", "httpx2":
         logging.getLogger(client).setLevel(logging.WARNING)
 
@@ -45,7 +45,7 @@ def provide_logging() -> None:
 
 @contextmanager
 def naming_missing_packages() -> Iterator[None]:
-    """Adds the install command to a failed import of one of the container's packages."""
+    """Adds the pip command to a failed import of a package that Hugging Face preinstalls."""
     try:
         yield
     except ModuleNotFoundError as error:

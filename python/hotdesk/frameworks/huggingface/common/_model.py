@@ -21,7 +21,7 @@ _ALIASES = {
     "text-to-speech": "text-to-audio",
     "text-ranking": "sentence-ranking",
 }
-# Older model cards have these only among their tags, and the model's class does not show them.
+# Tasks that older model cards list only as tags, and that the model's class does not reveal.
 _TASKS_IN_TAGS = "translation", "summarization", "zero-shot-classification"
 # Patterns for the name of the model's class. The first match wins.
 _TASKS_BY_CLASS = {
@@ -44,7 +44,7 @@ _TASKS_BY_CLASS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A model and its settings. The reader sends it to the template as the `code`."""
+    """A model and its settings. The reader process passes it on in `spec.Template.code`."""
 
     path: str  # Absolute.
     task: str

@@ -14,7 +14,7 @@ loads = json.loads
 
 def dumps(result: object, default: Callable[[Any], object], _option: int) -> bytes:
     def convert(value: Any) -> object:
-        if type(value).__module__ == "numpy":  # Through text, a float32 keeps its few digits.
+        if type(value).__module__ == "numpy":  # Convert float32 via text, to avoid extra digits.
             return (value.astype(str).astype(float) if value.dtype == "f4" else value).tolist()
         if dataclasses.is_dataclass(value):
             return dataclasses.asdict(value)  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ from hotdesk.worker import requests
 
 Predict = Callable[[Request, bytes], Awaitable[AsgiApp]]
 
-# The container redirects a trailing slash and clients follow, so those paths must work too.
+# Accept a trailing slash too: Hugging Face's container redirects it, and clients follow.
 _PREDICT_PATHS = ["/", "/predict", "/predict/"]
 _HEALTH_PATHS = ["/", "/health", "/health/"]
 
@@ -79,7 +79,7 @@ async def respond(predict: Predict, scope: Scope, receive: Receive, send: Send) 
 
 
 def failure(error: BaseException) -> Response:
-    """Returns the error reply. As in the container, it is a 400 whoever is at fault."""
+    """Returns the error reply. As on Inference Endpoints, it is a 400 whoever is at fault."""
     if not isinstance(error, BadRequest):
         errors.report(requests.current_id() or "-", error)
     body = json.dumps({"error": errors.text_of(error)}, separators=(",", ":"))

@@ -44,7 +44,7 @@ _CLASS_OF_TASK: dict[str, type[Task]] = {
     "zero-shot-audio-classification": _sound.AudioClassification,
     "text-to-audio": _sound.Speech,
 }
-_UNSUPPORTED = "video-classification", "any-to-any"  # Their pipelines want a path or a URL.
+_UNSUPPORTED = "video-classification", "any-to-any"  # Tasks whose input must be a path or a URL.
 
 
 class ModelCode:
@@ -58,13 +58,13 @@ class ModelCode:
 
     def describe(self) -> spec.App:
         sources.include_folder(self._model.path)
-        # Text generation usually samples, and a request that samples cannot be batched.
+        # Autoscale at one batch per replica, or one request for generation: sampling can't batch.
         target = 1 if self._model.task == "text-generation" else self._rows_max
         return _routes.describe(
             self._model.task,
             self._model.template(),
             route_prefix=self._model.route_prefix,
-            # Twice a batch, so that the batcher can pick rows of similar length.
+            # Admit two batches of requests, so that the batcher can pick rows of similar length.
             slots=1 if self._rows_max == 1 else 2 * self._rows_max,
             target_ongoing_requests=target,
             is_handler=False,

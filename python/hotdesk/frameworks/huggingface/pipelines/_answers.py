@@ -72,7 +72,7 @@ class QuestionAnswering(Task):
     def _cut_into_windows(
         self, question: str, context: str, asked: Parameters, scores: dict[Span, float]
     ) -> list[_Window]:
-        """The question is shortened only if the request says so."""
+        """Cuts the context into overlapping windows. Only max_question_len cuts the question."""
         length = min(asked["max_seq_len"], self.tokenizer.model_max_length)
         found = self.tokenizer(question, add_special_tokens=False, return_offsets_mapping=True)
         offsets, most = found["offset_mapping"], asked["max_question_len"]

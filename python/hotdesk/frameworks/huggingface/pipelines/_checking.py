@@ -16,7 +16,7 @@ from hotdesk.frameworks.huggingface.pipelines.task import Parameters, Task, leng
 from hotdesk.worker.batching import proof, rules
 from hotdesk.worker.batching.rules import Unsafe
 
-# For comparing final answers. `proof` checks the model itself in float32, whatever its dtype.
+# How far a batched answer may differ from an unbatched one. `proof` checks the model in float32.
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-4, 5e-2
 
 
@@ -30,7 +30,7 @@ class Checked:
         self.off_because = rules.find_fault(task.network)
         is_half = any(weights.element_size() < 4 for weights in task.network.parameters())
         self._tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
-        # With TF32, convolutions round to three digits, and differently for each batch size.
+        # Turn TF32 off: it rounds convolutions to three digits, differently for each batch size.
         torch.backends.cudnn.allow_tf32 = False
         if model := next(iter(task.models()), None):
             self._record(model, "generate" if task.generates else "forward")
@@ -43,7 +43,8 @@ class Checked:
         except Unsafe as why:
             self.off_because = str(why)
         except Exception:
-            # The batcher halves a batch that fails, but cannot split one row's labels or windows.
+            # Raise, so that the batcher retries in halves. But if one row was itself a batch (of
+            # candidate labels or context windows), the batcher cannot split it: rerun it below.
             if len(rows) > 1 or not batches:
                 raise
         batches.clear()
@@ -60,11 +61,11 @@ class Checked:
             self._recording = None
 
         def compare() -> str | None:
-            at = min(range(len(rows)), key=lambda at: length_of(rows[at]))  # The most padded.
+            at = min(range(len(rows)), key=lambda at: length_of(rows[at]))  # The most padded row.
             alone = self._task.run_alone(rows[at], parameters)
             return None if _is_close(results[at], alone, self._tolerance) else "the answers differ"
 
-        is_batch = batches or len(rows) > 1  # One row can be a batch of labels or windows.
+        is_batch = batches or len(rows) > 1  # One row may expand to a batch, as in zero-shot.
         if is_batch and not self._proof.allows(frozenset(parameters), batches, compare):
             return None
         return results
@@ -79,7 +80,7 @@ class Checked:
                 return original(*args, **kwargs)
             batches.append(batch)
             output = original(*args, **kwargs)
-            if batch.forward and len(batches) == 1:  # The outputs of all might not fit in memory.
+            if batch.forward and len(batches) == 1:  # Keep only the first output, to save memory.
                 batch.outputs.extend(proof.tensors_in(output))
             return output
 
@@ -98,7 +99,7 @@ class Checked:
         if "attention_mask" not in inputs:
             raise Unsafe("it takes no attention mask, and so would read the padding")
         lengths = inputs["attention_mask"].sum(1).tolist()
-        if not all(lengths):  # The batcher then runs that row by itself.
+        if not all(lengths):  # Fail the batch, so that the batcher isolates the empty row.
             raise ValueError("an input has no tokens")
         tokenizer = self._task.tokenizer
         padding = proof.Padding(tokenizer.pad_token_id, tokenizer.padding_side == "left")
@@ -112,7 +113,7 @@ def _is_close(one: Any, other: Any, tolerance: float) -> bool:
     if isinstance(one, float) and isinstance(other, float):
         return abs(one - other) <= tolerance * max(1, abs(other))
     if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
-        # Of two labels with nearly the same score, either may come first.
+        # Compare only scores, if any: two labels with nearly the same score may swap places.
         keys = one.keys() & {"score", "scores"} or one.keys()
         return all(_is_close(one[key], other[key], tolerance) for key in keys)
     if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):

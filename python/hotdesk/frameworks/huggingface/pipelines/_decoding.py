@@ -33,7 +33,7 @@ def flatten(parameters: Parameters) -> Parameters:
 
 
 def has_full_precision(model: Any) -> bool:
-    """In half precision or quantized, a batch rounds differently and picks other tokens."""
+    """Whether the model is unquantized float32 or wider. If not, batching changes its tokens."""
     return model.dtype.itemsize >= 4 and not getattr(model, "hf_quantizer", None)
 
 
@@ -50,7 +50,7 @@ def can_batch(
         settings = rules.safe_settings(given, model.generation_config)
     except rules.Unsafe:
         return False
-    # `generate` pads a row that ends early with one of these, which must not show in its text.
+    # `generate` pads finished rows with the pad or EOS token. Batch only if decoding drops both.
     for name in "pad_token_id", "eos_token_id":
         ids = given_ids if type(given_ids := settings.get(name, [])) is list else [given_ids]
         if not all(type(each) is int and each in unprinted for each in ids):

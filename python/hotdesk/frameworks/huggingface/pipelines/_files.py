@@ -17,7 +17,7 @@ from hotdesk.frameworks.huggingface.common._codec import BadRequest
 from hotdesk.frameworks.huggingface.pipelines import _limits
 
 _PIXELS_MAX = 64_000_000  # The total for all images in a request.
-_ASPECT_MAX = 100  # Models scale the short side up to a fixed size, and the long side with it.
+_ASPECT_MAX = 100  # Limits long side / short side: models scale the short side up to a fixed size.
 _AUDIO_S_MAX = 3600
 _SAMPLE_RATE_MAX = 384_000
 _FFMPEG_S_MAX = 120

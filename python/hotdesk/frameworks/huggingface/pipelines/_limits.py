@@ -5,19 +5,19 @@ from typing import Any
 
 from hotdesk.frameworks.huggingface.common._codec import BadRequest
 
-ROWS_MAX = 4096  # In one request.
-CHARACTERS_MAX = 250_000  # In one row.
+ROWS_MAX = 4096  # The most inputs in one request.
+CHARACTERS_MAX = 250_000  # The most characters in one input.
 _TOKENS_MIN = 2048  # The token limit of a model whose config sets a lower one, or none.
 _UNSET = 10**9  # A tokenizer with no limit reports a number above this.
 
-# These parameters make transformers run code or a template, start processes, or open a file.
+# Refused parameters: they make transformers run code or a template, start processes or open a file.
 _FORBIDDEN = {
     *("custom_generate", "trust_remote_code", "assistant_model", "chat_template", "num_workers"),
     *("compile_config", "cache_implementation", "generation_config", "streamer", "tokenizer"),
     "voice_preset",
 }
 _FILE_KEYS = {"input", "image", "image_url", "url", "path", "base64", "audio", "video"}
-# These parameters size allocations, however small the input is.
+# Upper limits for parameters that decide how much is allocated, however small the input is.
 _MAXIMA = {
     **dict.fromkeys(("num_beams", "num_return_sequences"), 64),
     **dict.fromkeys(("max_new_tokens", "max_length", "pad_to_multiple_of"), 32_768),
@@ -49,7 +49,7 @@ def check(value: Any, key: str = "", *, may_name_files: bool = False) -> None:
 
 
 def limit_tokens(network: Any, tokenizer: Any) -> None:
-    """Refuses long texts. With relative positions a model takes any, at quadratic memory cost."""
+    """Refuses long texts. A model with relative positions takes any length, in O(n²) memory."""
     named = getattr(network.config, "max_position_embeddings", None), tokenizer.model_max_length
     most = max(_TOKENS_MIN, *(count if count and count < _UNSET else 0 for count in named))
 

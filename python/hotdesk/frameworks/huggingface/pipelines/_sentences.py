@@ -35,7 +35,7 @@ class _Sentences(Task):
         self._has_warned = False
 
     def _ignore(self, names: Set[str]) -> None:
-        """The container ignores every parameter of these tasks, so clients may send any."""
+        """Warns once of unknown parameters. Hugging Face ignores them, so they are no error."""
         if names and not self._has_warned:
             self._has_warned = True
             warn(f"ignoring a request's parameter {min(names)[:100]!r}, which this task lacks")

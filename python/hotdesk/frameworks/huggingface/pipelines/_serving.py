@@ -20,7 +20,7 @@ from hotdesk.spec.adapter import AsgiApp, Receive, Scope, Send, Service
 from hotdesk.worker.batching import batcher
 
 _QUICK_BODY_BYTES = 64 << 10  # A larger body is decoded in a thread.
-# A small file can decode to a large one, so both the decoders and the decoded bytes are limited.
+# Limits on concurrent decodes and on decoded bytes held: a small upload can decode to a large one.
 _DECODERS, _DECODED_BYTES_MAX = 4, 512 << 20
 _CLIENTS = "hf_hub/", "@huggingface/inference"  # The User-Agents of InferenceClient.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -53,7 +53,7 @@ class _Predictor:
         self._checked = Checked(task) if rows_max > 1 else None
         self._has_logged_off = False
         self._running: list[_Row] = []
-        # These modules are called for each token or diffusion step, so a batch can stop there.
+        # Hook the modules that run at each token or diffusion step, to stop if all clients left.
         for module in {task.network, *task.models()}:
             module.register_forward_pre_hook(self._stop_if_abandoned)
         self._decoders = asyncio.Semaphore(_DECODERS)

@@ -14,13 +14,13 @@ _BATCHABLE = {
     "language": str,
     "task": str,
     "max_new_tokens": int,
-}  # The settings that allow a batch.
-# These config keys make a model sample, or carry text from one window to the next.
+}  # The only generation settings, with their types, that a batched Whisper request may have.
+# Config keys that rule out batching: they make Whisper sample, or carry text between audio windows.
 _UNBATCHABLE = "do_sample", "condition_on_prev_tokens", "return_timestamps"
 
 
 class AudioClassification(Stock):
-    """Never batched: most audio models take no mask, so padding would change their answers."""
+    """Classifies audio, unbatched: most models take no mask, so padding would change answers."""
 
     takes_media = True
 
@@ -32,7 +32,7 @@ class AudioClassification(Stock):
 
 
 class Transcription(AudioClassification):
-    """Only Whisper is batched, since it pads all audio to its 30 s window anyway."""
+    """Speech to text. Only Whisper is batched, as it pads all audio to 30 s anyway."""
 
     generates = True
 

@@ -8,7 +8,7 @@ from hotdesk.frameworks.huggingface.common._model import Model
 from hotdesk.frameworks.huggingface.pipelines import _files, _limits, task
 from hotdesk.frameworks.huggingface.pipelines.task import Call, Parameters, Task, Work
 
-_FEATURES_CHARACTERS_MAX = 100_000  # In a request. Each token is answered with a vector.
+_FEATURES_CHARACTERS_MAX = 100_000  # Per feature-extraction request, as each token yields a vector.
 # The parameters that allow a batch, since they treat each row by itself.
 _BATCHABLE = {
     *("top_k", "function_to_apply", "truncation", "max_length", "padding", "add_special_tokens"),
@@ -35,13 +35,13 @@ class Stock(Task):
         (inputs,) = rows
         if not isinstance(inputs, dict):
             return [self._pipeline(inputs, **parameters)]
-        # As in the container, an object in "inputs" holds keyword arguments.
+        # As on Inference Endpoints, an object in "inputs" holds keyword arguments.
         _limits.check({key: inputs[key] for key in inputs.keys() - {"table"}}, may_name_files=True)
         return [self._pipeline(**{**inputs, **parameters})]
 
 
 class Text(Stock):
-    """Makes a row of a text, or of each text in a list."""
+    """A pipeline that takes text. Each text in a request is one row of a batch."""
 
     is_batchable = True
 
@@ -84,7 +84,7 @@ class Text(Stock):
 
 
 class Classification(Text):
-    """Without `top_k`, the pipeline puts its answer to a lone text in a list."""
+    """Classifies text. Without `top_k`, a lone text's answer is in a list, as in transformers."""
 
     def _run_texts(self, texts: list[str], parameters: Parameters) -> list[Any]:
         results = super()._run_texts(texts, parameters)
@@ -101,19 +101,19 @@ class TokenClassification(Text):
         return super().plan(call)
 
     def _allows_batch(self, parameters: Parameters) -> bool:
-        """Padding on the left would shift each token's index."""
+        """Batches only with right padding, since left padding would shift each token's index."""
         return self.tokenizer.padding_side == "right" and super()._allows_batch(parameters)
 
 
 class FillMask(Text):
     def plan(self, call: Call) -> Work:
-        """The pipeline answers a list of one text as it does the text."""
+        """Unwraps a list of one text, which transformers answers as it does the bare text."""
         is_one = isinstance(call.inputs, list) and len(call.inputs) == 1
         return super().plan(replace(call, inputs=call.inputs[0]) if is_one else call)
 
 
 class Features(Text):
-    """Gives a vector for each token, so the vectors of padding have to be removed."""
+    """Feature extraction: a vector for each token. Those of a batch's padding are removed."""
 
     def plan(self, call: Call) -> Work:
         if task.length_of(call.inputs) > _FEATURES_CHARACTERS_MAX:
@@ -171,7 +171,7 @@ class Table(Stock):
 
 
 class Vision(Stock):
-    """Any other task. Detection and segmentation pad images, so a batch changes their answers."""
+    """The fallback for tasks with no class. Unbatched: padding changes detections and segments."""
 
     takes_media = True
 

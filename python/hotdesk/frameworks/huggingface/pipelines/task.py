@@ -22,7 +22,7 @@ class Call:
     inputs: Any
     parameters: Parameters
     options: dict[str, Any]  # The whole body, since some clients put parameters beside `inputs`.
-    # Set for InferenceClient, which needs other shapes than some of the container's replies.
+    # Whether Hugging Face's InferenceClient sent it. That expects other reply shapes in some tasks.
     is_from_client: bool
 
 
@@ -31,12 +31,12 @@ class Work:
     rows: list[Any]
     parameters: Parameters
     finish: Callable[[list[Any]], object] = lambda results: results[0]
-    is_alone: bool = False  # Whether each row must run by itself, since a batch could change it.
+    is_alone: bool = False  # Whether each row runs alone, as batching could change its result.
     is_stream: bool = False
 
     @staticmethod
     def of_each(inputs: Any, parameters: Parameters, *, is_alone: bool = False) -> "Work":
-        """Makes a row of each item of a list, and replies with a list; or one row of one input."""
+        """Makes one row per input. The reply is a list only if `inputs` is a list."""
         if isinstance(inputs, list):
             return Work(rows=inputs, parameters=parameters, finish=list, is_alone=is_alone)
         return Work(rows=[inputs], parameters=parameters, is_alone=is_alone)
