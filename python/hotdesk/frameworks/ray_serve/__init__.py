@@ -18,7 +18,7 @@ _CONFIG_KEYS = "applications", "import_path", "deployments", "http_options", "pr
 
 
 def recognises(target: spec.Target) -> bool:
-    """Guesses from a module's source, without running it. `load` corrects a wrong guess."""
+    """Guesses whether this is a Serve target, running no code. Loading corrects a wrong guess."""
     if os.path.isfile(target.text) and not target.text.endswith(".py"):
         from hotdesk.config import config_file  # It imports yaml, which is slow.
 

@@ -93,7 +93,7 @@ def _describe_one(plan: Plan, node: Node, options: Options) -> spec.Deployment:
 
 
 def _lane(deployment: Deployment, options: Options) -> spec.Lane:
-    """Returns the one lane. `--auto-batch` may raise Ray's default limit, but not the user's."""
+    """Returns the deployment's only lane. `--auto-batch` may raise only Ray's default slots."""
     slots, code = options["max_ongoing_requests"], deployment.func_or_class
     names = [name for name in dir(code) if name == "__call__" or not name.startswith("_")]
     attributes = (
@@ -166,7 +166,7 @@ def _has_own_router(options: Options) -> bool:
 
 
 def _is_custom(setting: Any, key: str) -> bool:
-    """Returns whether a router or a policy is the user's own. `serve build` writes out Ray's."""
+    """Whether a router or a policy is custom. Ray's own, which `serve build` lists, is not."""
     if isinstance(setting, checks.OptionsModel):
         setting = vars(setting)
     if isinstance(setting, Mapping):

@@ -31,7 +31,7 @@ _SHIM = os.path.join(os.path.dirname(__file__), "shim")
 class LoadedApp:
     plan: Plan
     nodes: dict[str, _graph.Node]
-    options: dict[str, Options]  # By deployment: the file's over the code's over the defaults.
+    options: dict[str, Options]  # By deployment. The config file wins, then the code.
     import_env: Options  # The `runtime_env` that was in force during the import.
     instance: Any = None  # With `share_weights`, the constructed object that replicas share.
 
@@ -48,14 +48,14 @@ class LoadedApp:
         return replace(self, instance=instance)
 
     def _specialise(self, name: str) -> Deployment:
-        """Applies one deployment's own runtime_env, and returns it with handles as arguments."""
+        """Applies a deployment's runtime_env, and returns the deployment with handles as args."""
         if name not in self.nodes:
             raise UserError(
                 f"imported with the environment of {name}, {self.plan.import_path} has no such "
                 "deployment. Build the same graph whatever a deployment's own env_vars are"
             )
         env = self.options[name]["runtime_env"]
-        if "working_dir" in self.import_env:  # The import may have used another deployment's.
+        if "working_dir" in self.import_env:  # The import may have run in another's working_dir.
             env = {"working_dir": self.plan.app_dir, **env}
         if self.instance is None:
             _runtime_env.enter({k: v for k, v in env.items() if v != self.import_env.get(k)})
@@ -78,7 +78,7 @@ def _prepare(plan: Plan) -> Options:
     """Sets up the path, folder and logger for the import. Returns the `runtime_env` in force."""
     _runtime_env.pinned_archives.update(plan.archives)
     from_file = _runtime_env.before_import(plan)
-    if _SHIM in sys.path:  # Already imported. The module may have changed the path or folder.
+    if _SHIM in sys.path:  # Set up already. Keep any change the app made to the path or folder.
         return from_file
     _runtime_env.enter(from_file)
     sys.path[:0] = _SHIM, plan.app_dir
@@ -147,7 +147,7 @@ def _build(found: Any, plan: Plan) -> Application:
 
 
 def _not_an_app(found: Any, plan: Plan) -> Exception:
-    # The ASGI adapter hands back any module that imports Ray, so sending it one would loop.
+    # Try the ASGI adapter, unless the module imports Ray: that adapter would send it back here.
     if "ray" not in sys.modules and plan.place is None:
         target = spec.Target(
             text=plan.import_path,
@@ -170,7 +170,7 @@ def _not_an_app(found: Any, plan: Plan) -> Exception:
 
 
 def _builder_argument(builder: Any, plan: Plan) -> Any:
-    # The plan goes on to other templates, so a builder that changes its argument must not touch it.
+    # Copied, since the builder may change its argument, and other templates get the same `plan`.
     arguments = copy.deepcopy(plan.arguments)
     (parameter,) = inspect.signature(builder).parameters.values()
     model = parameter.annotation

@@ -63,7 +63,7 @@ class _Batched:
         self._name = getattr(function, "__name__", type(function).__name__)
         self._settings = {0: settings}  # By consumer index. Consumer 0's are the default.
         self._batchers: dict[tuple[int, asyncio.AbstractEventLoop], Batcher[_Call, Any]] = {}
-        self._callers = 0  # Callers that are waiting outside any request.
+        self._callers = 0  # How many callers are waiting for a batch outside any request.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Batched, (self._function, self.settings())
@@ -112,7 +112,8 @@ class _Batched:
         if requests.current.get():
             return await batcher.submit(call, rows=rows, group=group)
 
-        # The loop may be a constructor's or a test's. Drop its batcher, so that it can be freed.
+        # Outside a request, the loop may be a constructor's or a test's. Drop its batcher after
+        # the last caller, so that the loop can be freed.
         self._callers += 1
         try:
             return await batcher.submit(call, rows=rows, group=group)
@@ -128,7 +129,7 @@ class _Batched:
         try:
             while (output := await outputs.get()) is not _END:
                 yield output
-            if call.outputs:  # If this stream has ended normally, a later error is not its own.
+            if call.outputs:  # Raise the batch's error, unless this caller's stream had ended.
                 batch.result()
         finally:
             call.outputs = None
@@ -210,7 +211,7 @@ def batch(
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], int] | None = None,
 ) -> Any:
-    """Callers pass one item for each parameter. The function gets lists, and returns a list."""
+    """`@serve.batch`. Callers pass single items; the function gets lists, and returns a list."""
     settings = _Settings(
         max_batch_size=max_batch_size,
         batch_wait_timeout_s=batch_wait_timeout_s,

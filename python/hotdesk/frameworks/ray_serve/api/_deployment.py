@@ -27,7 +27,7 @@ class _ActorOptions:
         self._seen = copy_of_data(self.given)
 
     def checked(self) -> Options:
-        """Returns the options. They are checked again only if changed: a check may download."""
+        """Returns the options, validated again only if changed, since that may download files."""
         if self.given != self._seen:
             self._check()
         return {"num_cpus": 1.0, **self._checked}

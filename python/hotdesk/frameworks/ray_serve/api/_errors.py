@@ -16,7 +16,7 @@ class RayError(Exception):
 
 
 class RayTaskError(RayError):
-    """Wraps what a callee raised. Where Python allows, it is also an instance of that class."""
+    """Wraps a callee's exception. Where Python allows, it also subclasses that exception's type."""
 
     cause: BaseException
     traceback_str: str
@@ -109,7 +109,7 @@ def _task_error(cause: BaseException | None, traceback: str) -> RayTaskError:
     kind: Any = type(cause)
     try:
         error: RayTaskError = _new_without_init(_task_error_class(kind), cause)
-    except Exception:  # Its class is final, or cannot be made without its constructor.
+    except Exception:  # The cause's class is final, or cannot be made without its constructor.
         error = RayTaskError()
     vars(error).update(vars(cause), cause=cause, traceback_str=traceback)
     return error

@@ -13,7 +13,7 @@ from hotdesk.frameworks.ray_serve.api._deployment import Application, Deployment
 
 DEPLOYMENTS_MAX = 256
 
-# The search skips these types, since they refer to most of the program.
+# The search for nested `.bind()`s skips these types, since they refer to most of the program.
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.FrameType)
 
 
@@ -24,7 +24,7 @@ class Node:
     holders: list[Any]  # The objects in its arguments that contain a callee, at any depth.
 
     def with_handles(self, handle_for: Callable[[str], Any]) -> Deployment:
-        """Replaces each callee by a handle. Only holders are copied, so a model stays shared."""
+        """Swaps bound deployments for handles. Copies only what holds one, so models are shared."""
         if not self.callees:
             return self.deployment
         memo = {id(part): part for holder in self.holders for part in _parts_of(holder)}
@@ -55,7 +55,7 @@ def flatten(ingress: Application) -> dict[str, Node]:
             raise UserError(f"an app may have {DEPLOYMENTS_MAX} deployments. Split it in several")
         found, holders = _search(bound)
         callees = {callee: visit(callee) for callee in found}
-        # As in Ray, callees are named first.
+        # A repeated name gets a suffix. As in Ray, callees choose before their caller.
         choices = (
             f"{bound.name}_{number}" if number else bound.name for number in itertools.count()
         )
@@ -68,7 +68,7 @@ def flatten(ingress: Application) -> dict[str, Node]:
 
 
 def _search(bound: Deployment) -> tuple[list[Application], list[Any]]:
-    """Returns the apps in its arguments, in order, and their holders. It takes linear time."""
+    """Returns the apps in `bound`'s arguments, in order, and their containers, in linear time."""
     root = bound.init_args, bound.init_kwargs
     found: list[Application] = []
     parents: dict[int, list[Any]] = {}

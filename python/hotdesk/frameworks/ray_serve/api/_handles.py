@@ -19,12 +19,12 @@ Handle = TypeVar("Handle", bound="BaseHandle")
 MODEL_ID_CHARACTERS_MAX = 1024
 
 _ROUTE_FIELDS = {"method_name": "method", "multiplexed_model_id": "affinity", "stream": "is_stream"}
-# These choose among Ray's transports and routers.
+# Handle options that are accepted and ignored: they choose among Ray's transports and routers.
 _IGNORED_OPTIONS = {
     *("use_new_handle_api", "_prefer_local_routing", "_by_reference", "_router_cls"),
     *("request_serialization", "response_serialization"),
 }
-# `__getattr__` makes any name a method, but these are how libraries ask what an object is.
+# Libraries probe these attributes to learn an object's kind, so they never name a remote method.
 _PROBES = {"_is_coroutine", "_is_coroutine_marker", "_asyncio_future_blocking"}
 
 
@@ -193,7 +193,7 @@ def _forbid_blocking(remedy: str) -> None:
 
 
 class Assignment(asyncio.Future[ObjectRef[Any]]):
-    """What an older handle's `remote` returns: awaiting it gives a reference."""
+    """What `remote` returns on a handle of Ray before 2.10. Awaiting it gives an ObjectRef."""
 
 
 def _reference_in(argument: Any) -> ObjectRef[Any] | None:

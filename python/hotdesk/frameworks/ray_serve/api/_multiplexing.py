@@ -16,7 +16,7 @@ from hotdesk.worker import consumers, requests
 
 HEADER = "serve_multiplexed_model_id"
 
-_SPELLINGS = HEADER.encode(), HEADER.replace("_", "-").encode()  # Proxies may drop the first.
+_SPELLINGS = HEADER.encode(), HEADER.replace("_", "-").encode()  # Proxies may drop underscores.
 _CAPACITY = "_hotdesk_models_max"
 _DEFAULT_CAPACITY, _UNLIMITED = 3, -1
 
@@ -37,7 +37,7 @@ def get_multiplexed_model_id() -> str:
 def models_per_replica(nodes: list[Node]) -> Iterator[int]:
     """Yields how many models a replica keeps, or 0, for each deployment of an app.
 
-    A loader that no deployment's code names, such as one in a constructor's argument, counts for
+    A `@serve.multiplexed` loader that no deployment's code names, as in an argument, counts for
     every deployment that has no callees. A wrong guess is harmless until a request names a model.
     """
     named = [_loaders_of(node.deployment.func_or_class) for node in nodes]

@@ -26,7 +26,7 @@ def result_of(call: calls.Call, timeout_s: float | None = None) -> Any:
     except calls.CallError as error:
         raise _errors.translate(error, call.request_id) from None
     except TimeoutError as error:
-        if error is call.error:  # The call itself failed with this. The wait did not time out.
+        if error is call.error:  # The call raised this error. Our wait did not time out.
             raise
         raise _errors.GetTimeoutError(str(error)) from None
 
@@ -131,7 +131,7 @@ def _checked(reference: Any, function: str) -> ObjectRef[Any]:
     if isinstance(reference, ObjectRef):
         return reference
     is_response = hasattr(type(reference), "_to_object_ref")
-    # Before 2.10, a script's handle gave references.
+    # In a script, accept a response too: before Ray 2.10, handles there returned ObjectRefs.
     if is_response and _context.current() is None:
         return ObjectRef(call=reference._call)
     raise ValueError(

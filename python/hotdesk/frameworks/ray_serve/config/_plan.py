@@ -1,4 +1,4 @@
-"""All that is known of one app before its code is imported."""
+"""`Plan`: all that is known of one Serve app before its code is imported."""
 
 import json
 import os
@@ -27,7 +27,7 @@ class Plan:
     root_path: str = ""
     runtime_env: Options = field(default_factory=dict)
     layers: dict[str, list[str]] = field(default_factory=dict)  # See `_runtime_env.install`.
-    # Where the first import unpacked the code's archives. See `_runtime_env.pinned_archives`.
+    # The folders into which the app's first import unpacked its runtime_env archives.
     archives: dict[str, str] = field(default_factory=dict)
     logging_config: Options = field(default_factory=dict)
     overrides: list[Options] = field(default_factory=list)  # Each with "name" and "place".
@@ -37,7 +37,7 @@ class Plan:
     machine_gpus: str | None = field(default_factory=lambda: os.getenv("CUDA_VISIBLE_DEVICES"))
 
     def to_code(self) -> dict[str, Any]:
-        # Nested as text, since the core's JSON has neither numbers for keys nor infinity.
+        # The plan goes as a JSON string, since the core's JSON has no numeric keys or infinity.
         return {"import_path": self.import_path, "plan": json.dumps(as_pairs(asdict(self)))}
 
     @classmethod
@@ -55,7 +55,7 @@ class Plan:
         )
 
     def _module(self) -> str:
-        """Returns a key for the import. It has the overrides' folders, which are in force then."""
+        """Returns a key for the import: the module, and the runtime_env folders that affect it."""
         if self.shipment:
             return str(self.shipment["id"])
         actors = [override.get("ray_actor_options") or {} for override in self.overrides]

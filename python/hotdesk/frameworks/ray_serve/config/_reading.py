@@ -35,7 +35,7 @@ def read(target: spec.Target) -> spec.Manifest:
 
 
 def _guess_template(plan: Plan) -> spec.Template:
-    """Hides GPUs only if the code surely wants none: it often asks for one only if it sees one."""
+    """Guesses the template. Hides GPUs only if surely unwanted: apps often ask if they see one."""
     _runtime_env.install(plan)
     env = _runtime_env.variables(plan, _runtime_env.before_import(plan))
     for override in plan.overrides:

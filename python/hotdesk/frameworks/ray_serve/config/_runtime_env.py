@@ -27,11 +27,11 @@ _REFUSED = {
     "nsight": "Run hotdesk under the profiler",
 }
 
-# Like `Plan.layers`, for the packages that only the app's code asks for.
+# Folders of installed packages, by requirements, for those that only the app's code asks for.
 _layers_of_code: dict[str, list[str]] = {}
 # The folder of each archive, by the hash of its location, which may contain a password.
 unpacked_archives: dict[str, str] = {}
-# The same from an app's first import. A later import of that version reuses these folders.
+# The archive folders of an app's first import. Later imports of that version reuse them.
 pinned_archives: dict[str, str] = {}
 
 
@@ -89,7 +89,7 @@ def _module_folders(location: str) -> list[str]:
     root, inner = _unpacked(location)
     if inner is None:
         return [root]
-    # A repository's folder goes on the path. A package's must not: its modules would hide others.
+    # Add the inner folder too, unless it is a package, whose modules would then hide others.
     return [root] if os.path.exists(os.path.join(inner, "__init__.py")) else [inner, root]
 
 
@@ -161,7 +161,7 @@ def of_deployment(options: Options) -> Options:
 
 
 def before_import(plan: Plan) -> Options:
-    """Returns the file's runtime_env with its first override's: most apps have one deployment."""
+    """Returns the app's runtime_env merged with its first listed deployment's: most have one."""
     return merge(plan.runtime_env, of_deployment(plan.overrides[0]) if plan.overrides else {})
 
 
@@ -191,7 +191,7 @@ def variables(plan: Plan, env: Options) -> dict[str, str]:
 
 
 def _layers(plan: Plan, env: Options, known: MutableMapping[str, list[str]]) -> list[str]:
-    """Returns folders of installed packages: the app's, which its import needs, and `env`'s."""
+    """Returns package folders for the app's runtime_env, which its import needs, and for `env`."""
     found: list[str] = []
     asked: list[Any] = []
     for each in plan.runtime_env, env:

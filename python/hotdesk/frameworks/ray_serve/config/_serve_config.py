@@ -61,7 +61,7 @@ def read(target: spec.Target) -> tuple[list[Plan], spec.Http]:
         for key, value in (("name", plan.name), ("route_prefix", _known_prefix(plan)))
         if value is not None
     )
-    # Older files have the address beside the app.
+    # Older config files have host and port in the app's section, not in http_options.
     http = {**apps[0][1], **top.get("http_options", {})}
     return plans, spec.Http(
         host=http.get("host", "").strip() or None,

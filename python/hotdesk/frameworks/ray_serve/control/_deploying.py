@@ -13,7 +13,7 @@ from hotdesk.frameworks.ray_serve.control import _status
 from hotdesk.frameworks.ray_serve.control._shipping import Shipment
 from hotdesk.scripts import server
 
-# The options that Ray changes in place if a deployment keeps its `version`.
+# The options that Ray changes with no restart if a deployment keeps its `version`.
 _IN_PLACE = "num_replicas", "autoscaling_config", "user_config"
 
 
@@ -101,7 +101,7 @@ def _prepare(application: Application, plan: Plan) -> _Deployed:
 
 
 def _is_same_version(old: Deployment, new: Deployment) -> bool:
-    """An unchanged `version` is the user's promise that the code and its arguments are the same."""
+    """Whether no restart is needed. Keeping `version` promises the same code and arguments."""
 
     def fixed(deployment: Deployment) -> Options:
         return {key: value for key, value in deployment.given.items() if key not in _IN_PLACE}
@@ -124,7 +124,7 @@ def delete(name: str) -> None:
 
 
 def shutdown() -> None:
-    """Stops this process's own server. Any other server only loses its apps."""
+    """Stops the server if this process started it. Otherwise deletes all of the server's apps."""
     global _instance
     if server.is_own():
         server.stop()

@@ -76,7 +76,7 @@ class _Call(calls.Call):
 
 
 class _Handle(DeploymentHandle[Any]):
-    _replicas: ClassVar[dict[str, _Replica]]  # Each app has a subclass.
+    _replicas: ClassVar[dict[str, _Replica]]  # Set on a subclass for each app.
 
     def _new_call(self) -> calls.Call:
         return _Call(self._route, self._replicas[self.deployment_name])

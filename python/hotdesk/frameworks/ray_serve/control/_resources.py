@@ -10,7 +10,7 @@ from hotdesk.frameworks.ray_serve.control._session import session
 
 def get_gpu_ids() -> list[int | str]:
     """Returns integers, as Ray does, or strings if the server had CUDA_VISIBLE_DEVICES set."""
-    if not session.is_in_server:  # A script holds no GPU, whichever it can see.
+    if not session.is_in_server:  # A script is assigned no GPU, even if it can see some.
         return []
     visible = _split(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     as_integers = session.machine_gpus is None
@@ -34,7 +34,7 @@ def cluster_resources() -> dict[str, float]:
 
 
 def available_resources() -> dict[str, float]:
-    """Counts what other replicas hold as available, since they give it up on demand."""
+    """Returns the machine's resources less this replica's. Others give theirs up on demand."""
     ours = assigned_resources()
     return _present({name: all_ - ours.get(name, 0) for name, all_ in cluster_resources().items()})
 
@@ -52,7 +52,7 @@ def _split(devices: str) -> list[str]:
 
 @functools.cache
 def _count_gpus() -> int:
-    """Asks NVML, which ignores CUDA_VISIBLE_DEVICES and does not initialise CUDA."""
+    """Counts GPUs through NVML, which ignores CUDA_VISIBLE_DEVICES and does not initialise CUDA."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -37,7 +37,7 @@ class Session:
     is_importing: bool = _IS_IN_SERVER  # The server is importing an app's module.
     has_cluster: bool = False  # The script expects a cluster, so its apps outlive it.
     runtime_env: Options = field(default_factory=dict)
-    routes: dict[Application, Options] = field(default_factory=dict)  # Like `Plan.route`.
+    routes: dict[Application, Options] = field(default_factory=dict)  # From serve.run() on import.
     machine_gpus: str | None = field(default_factory=lambda: os.getenv("CUDA_VISIBLE_DEVICES"))
 
 
@@ -207,7 +207,7 @@ def _refuse_in_constructor() -> None:
 
 
 def delete(name: str, _blocking: bool = True) -> None:
-    """Does nothing during an import, where modules call it to clear away an earlier run."""
+    """`serve.delete`. Ignored during an import, where modules call it to clear an earlier run."""
     if not session.is_importing:
         from hotdesk.frameworks.ray_serve.control import _deploying
 

@@ -28,8 +28,8 @@ from hotdesk.frameworks.ray_serve.replica import _ingress
 from hotdesk.worker.calls import shared_files
 from hotdesk.worker.template import boundary
 
-_INLINE_BYTES_MAX = 256 << 10  # It is repeated for each deployment, in messages of at most 8 MiB.
-_MODULES_MAX = 256  # How many the template preloads. A replica imports the rest itself.
+_INLINE_BYTES_MAX = 256 << 10  # An inline pickle repeats per deployment, in a message of <= 8 MiB.
+_MODULES_MAX = 256  # Modules that the template preloads. A replica imports the rest itself.
 
 
 def _new_lock(is_reentrant: bool) -> Any:
@@ -39,9 +39,9 @@ def _new_lock(is_reentrant: bool) -> Any:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table: ClassVar[Any] = ChainMap(
         {
-            # cloudpickle would drop the file's name, and with it the source and tracebacks' lines.
+            # Marshal code: cloudpickle drops the file name, which source and tracebacks need.
             types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
-            # FastAPI keeps a lock with each included router. Another process wants a new one.
+            # Send a lock as a new lock. FastAPI keeps one with each included router.
             type(threading.Lock()): lambda _: (_new_lock, (False,)),
             type(threading.RLock()): lambda _: (_new_lock, (True,)),
         },
@@ -62,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is types.FunctionType and "fastapi" in sys.modules:
             _evaluate_annotations(value)
         elif starlette and type(value) is starlette.State:
-            return starlette.State, (value._state,)  # Its __getattr__ would recur for ever.
+            return starlette.State, (value._state,)  # Plain unpickling would recurse for ever.
         return super().reducer_override(value)
 
 
@@ -75,10 +75,10 @@ def _evaluate_annotations(function: types.FunctionType) -> None:
 
 
 class Shipment:
-    """A pickled app. Its `label` goes in the plan, and is valid while this object lives."""
+    """A pickled app. `label` tells replicas where to find it, and is valid while this lives."""
 
     def __init__(self, application: Application, *, is_held_here: bool) -> None:
-        """With `is_held_here`, this process outlives the server, and keeps the data in a memfd."""
+        """Pickles the app. If `is_held_here`, we outlive the server, and keep it in a memfd."""
         data, modules = _pickle(application)
         self.label: Options = {
             "id": os.urandom(8).hex(),
@@ -101,7 +101,7 @@ class Shipment:
 
 
 def _pickle(application: Application) -> tuple[bytes, list[str]]:
-    """Pickles the app, with the classes that share its ASGI app, whose routes a replica drops."""
+    """Pickles the app, and the classes that share its ASGI app, so replicas drop their routes."""
     app = _ingress.app_of(application.deployment.func_or_class)
     sharers = [cls for cls in _ingress.decorated if _ingress.app_of(cls) is app]
     buffer = io.BytesIO()

@@ -61,7 +61,7 @@ _APP_STATES = {
     "unhealthy": ApplicationStatus.UNHEALTHY,
     "stopping": ApplicationStatus.DELETING,
 }
-# A parked replica still counts as one, and wakes when it is needed.
+# A parked replica is reported as RUNNING, since it wakes when it is needed.
 _REPLICA_STATES = {
     "starting": ReplicaState.STARTING,
     "awake": ReplicaState.RUNNING,

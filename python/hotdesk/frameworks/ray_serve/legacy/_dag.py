@@ -33,7 +33,7 @@ class InputNode:
     __iter__ = None  # `__getitem__` alone would make it an endless sequence.
 
     def _pick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Returns this node's value. Of several arguments, the path's first key picks one."""
+        """Returns this node's value. If the graph got several arguments, the first key picks."""
         path = self._path
         if len(args) == 1 and not kwargs:
             value = args[0]
@@ -49,7 +49,7 @@ class InputNode:
 
 @dataclass(eq=False)
 class Step:
-    """One call. In the driver's replica, `callee` has become a handle."""
+    """One call in a graph. In the DAGDriver's replica, `callee` has become a handle."""
 
     callee: Any
     method: str
@@ -115,7 +115,7 @@ async def run(graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return await step.callee.options(method_name=step.method).remote(*given, **named)
 
     def value_of(node: Any) -> Any:
-        """Gives a step's result as a reference. As in Ray, only top-level ones get resolved."""
+        """Wraps a step's result in an ObjectRef. As in Ray, only top-level refs get resolved."""
         if type(node) is Step:
             return _objects.put(tasks[node].result())
         return node._pick(args, kwargs) if type(node) is InputNode else node

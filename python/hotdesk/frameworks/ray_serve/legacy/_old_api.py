@@ -53,7 +53,7 @@ def list_deployments() -> dict[str, Deployment]:
 
 
 def get_deployment(name: str) -> Deployment:
-    """Finds a deployment by its name, or by `app_name` as Ray 2.4 to 2.7 spelt it."""
+    """Finds a deployment by its name, or by `{app}_{name}` as Ray 2.4 to 2.7 spelt it."""
     server.visit_if_any()
     for app, each in _running():
         if name in (each, f"{app['name']}_{each}"):
@@ -75,7 +75,7 @@ def _deployment_of(app: dict[str, Any], name: str) -> Deployment:
 
 
 class _ForeignCode:
-    """Stands for code that another process has deployed. It can be called, and deleted."""
+    """Placeholder for a deployment from another process, which can only be called or deleted."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise RuntimeError("only the script that has a deployment's class can deploy it again")

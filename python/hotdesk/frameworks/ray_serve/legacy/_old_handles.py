@@ -56,7 +56,7 @@ def kind_for(cls: Any) -> type[BaseHandle]:
 
 
 def _method_trees(cls: Any) -> Iterator[ast.AST]:
-    """Parses `__init__` and the methods that use `.remote`. Finding a source is slow."""
+    """Parses only `__init__` and the methods that use `.remote`, since finding source is slow."""
     for base in getattr(cls, "__mro__", ()):
         for method in filter(inspect.isfunction, vars(base).values()):
             code = getattr(inspect.unwrap(method), "__code__", None)

@@ -1,4 +1,4 @@
-"""HTTP for a deployment with no ingress: a Starlette request in, any value out."""
+"""HTTP for a deployment with no `@serve.ingress`: a Starlette request in, any value out."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from types import AsyncGeneratorType, GeneratorType
@@ -51,7 +51,7 @@ def plain_app(handler: Callable[[Request], Awaitable[Any]]) -> AsgiApp:
 
 
 async def _chunks(generator: Any) -> AsyncIterator[bytes]:
-    """Encodes a generator's items. A plain one runs on the event loop, as its function did."""
+    """Encodes a generator's items. A sync generator runs on the event loop, like its handler."""
     if isinstance(generator, GeneratorType):
         for item in generator:
             yield _chunk(item)

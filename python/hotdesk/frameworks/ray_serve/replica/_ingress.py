@@ -129,7 +129,7 @@ def _owners(function: Any, classes: list[type]) -> list[type]:
     """Returns the classes that have the function as a method."""
     if owners := [cls for cls in classes if function in _methods(cls)]:
         return owners
-    # A decorator, or a later method of the same name, can hide it from its class.
+    # Fall back on `__qualname__`: a decorator or a later namesake can hide a method from its class.
     if next(iter(inspect.signature(function).parameters), None) != "self":
         return []
     home = function.__module__, function.__qualname__.rpartition(".")[0]

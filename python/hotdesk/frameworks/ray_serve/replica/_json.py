@@ -64,10 +64,10 @@ _CONVERTERS: dict[str, Convert] = {
     **dict.fromkeys(("datetime.date", "datetime.time"), lambda moment: moment.isoformat()),
     **dict.fromkeys(("numpy.ndarray", "numpy.generic", "torch.Tensor"), lambda a: a.tolist()),
     **dict.fromkeys(("builtins.set", "builtins.frozenset", "collections.deque"), list),
-    "builtins.generator": _leave_for_second_pass,  # It can be read only once.
-    "sqlalchemy.InstanceState": _leave_for_second_pass,  # That pass drops it from the row.
+    "builtins.generator": _leave_for_second_pass,  # A retry would find it used up.
+    "sqlalchemy.InstanceState": _leave_for_second_pass,  # `_simplify` drops it from the row.
     "builtins.range": list,
-    "numpy.longdouble": float,  # Its tolist() is itself.
+    "numpy.longdouble": float,  # Its tolist() returns a longdouble again.
 }
 # Values from these packages are sent as str(value). Above all, that hides pydantic's secrets.
 _TEXT_PACKAGES = "ipaddress", "pathlib", "pydantic", "pydantic_core", "uuid"
@@ -93,7 +93,7 @@ _ENCODER = json.JSONEncoder(separators=(",", ":"), default=_convert)
 def encode(value: Any) -> bytes:
     with contextlib.suppress(TypeError, ValueError):
         return _ENCODER.encode(value).encode()
-    # The encoder does not ask about keys, so odd ones take a second pass, in Python.
+    # The encoder never calls `default` for keys, so retry after converting all in Python.
     return _ENCODER.encode(_simplify(value)).encode()
 
 

@@ -22,7 +22,7 @@ _logger = logging.getLogger("ray.serve")
 
 
 class _TextFormatter(logging.Formatter):
-    """Joins the parts, since names and request ids must not be read as a format."""
+    """Formats Ray's text line by joining, so a % in a name or request id is not interpreted."""
 
     def __init__(self, who: list[str], attributes: list[str]) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str, skipkeys=True, ensure_ascii=False)
 
 
-# By consumer index. The replicas in a process share the logger, but not their names.
+# A formatter for each consumer: a process's replicas share the logger, but log their own names.
 _formatters: dict[int, logging.Formatter] = {0: _TextFormatter([], [])}
 
 
@@ -68,7 +68,7 @@ class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 def access_log(config: Options) -> Literal["text", "json", "off"]:
-    """Returns the format of the core's access log. In Ray that log is this logger's, at INFO."""
+    """Returns the core's access log format. Off above INFO, the level that Ray logs it at."""
     level = _options.LOG_LEVELS[config.get("log_level", "INFO")]
     if not config.get("enable_access_log", True) or level > logging.INFO:
         return "off"

@@ -38,7 +38,7 @@ def encode(options: Options) -> str | None:
 
 
 def user_config(options: Options, runtime_config: str | None) -> Any:
-    """Returns the latest user_config. If that is the code's own, a copy keeps its types."""
+    """Returns the latest user_config. If unchanged, copies the original, as JSON loses types."""
     if runtime_config is None or runtime_config == encode(options):
         return copy_of_data(options.get("user_config"))
     return from_pairs(runtime_config)

@@ -20,7 +20,8 @@ async def get_instance() -> Any:
 
 def bind_to_each(function: Any) -> types.MethodType:
     """Returns a method whose `self` is the instance of whichever replica calls it."""
-    # FastAPI treats each kind of function differently. These get the user's globals, so use none.
+    # One wrapper per kind of function, since FastAPI treats each differently. The wrappers run
+    # with the user's globals, so they take what they need from this closure.
     index, closing = consumers.index, aclosing
 
     def plain(instances: Any, /, **arguments: Any) -> Any:
@@ -43,7 +44,7 @@ def bind_to_each(function: Any) -> types.MethodType:
         (inspect.isasyncgenfunction, async_generator),
     )
     like: Any = next((kind for is_kind, kind in kinds if is_kind(function)), plain)
-    # Older FastAPI looks up annotations that are strings in the globals of what it is given.
+    # Give the wrapper the user's globals, where older FastAPI looks up string annotations.
     method = types.FunctionType(like.__code__, function.__globals__, closure=like.__closure__)
     return types.MethodType(functools.update_wrapper(method, function), instances)
 

@@ -1,4 +1,4 @@
-"""Only for annotations: nothing here makes an actor."""
+"""`ray.actor`, only for type annotations: nothing here makes an actor."""
 
 
 class ActorHandle:

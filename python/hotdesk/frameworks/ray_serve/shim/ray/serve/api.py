@@ -1,4 +1,4 @@
-"""As in Ray, the function `serve.deployment` hides a module of that name, which is loaded first."""
+"""The functions of `ray.serve`. As in Ray, `deployment` hides a submodule, imported first."""
 
 from hotdesk.frameworks.ray_serve.api._context import get_replica_context
 from hotdesk.frameworks.ray_serve.api._deployment import deployment

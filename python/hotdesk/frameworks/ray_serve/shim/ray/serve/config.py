@@ -1,4 +1,4 @@
-"""Options as objects. They are checked where they are used."""
+"""`ray.serve.config`: Serve's option classes. Values are checked where they are used."""
 
 import enum
 

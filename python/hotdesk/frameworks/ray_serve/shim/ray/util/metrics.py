@@ -87,7 +87,7 @@ class Gauge(Metric):
             self._metric.set(_number(value), self._labels(tags))
 
     def _implied_tags(self) -> _Tags:
-        """Gives each replica a series, for a query to sum or not. Unlike ids, ranks are few."""
+        """Gives each replica its own series, tagged by rank: unlike replica ids, ranks are few."""
         context = _context.current()
         return {**deployment_tags(), "replica": str(context.rank.rank)} if context else {}
 
