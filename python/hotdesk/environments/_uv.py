@@ -75,7 +75,7 @@ print(json.dumps(options, default=str))
 def install(
     wanted: requirements.Wanted, layer: Path, *, projects: list[str], present: list[str]
 ) -> str | None:
-    """Returns uv's output if it fails. `present` are the folders of the user's packages.
+    """Installs into `layer`; returns uv's output on failure. `present`: user's package folders.
 
     `projects` are the local folders among the lines. uv builds one afresh only if it is on the
     command line, and otherwise takes an earlier build of any that has the same pyproject.toml.
@@ -153,7 +153,7 @@ def _move_indexes(options: list[str], env: dict[str, str]) -> Iterator[str]:
 
 
 def _index_lines(pip: dict[str, Any], listing: requirements.Listing) -> Iterator[str]:
-    """Yields pip's index settings as lines: a private name must not go to the public index."""
+    """Yields pip's indexes as requirement lines, so that no private name goes to PyPI."""
     if not any(line.text.startswith(("-i", "--index-url", "--no-index")) for line in listing.lines):
         if pip["no_index"]:
             yield "--no-index"
@@ -253,7 +253,7 @@ def _metadata(package: metadata.Distribution) -> str:
 
 
 def _own_requirements() -> list[str]:
-    """Returns hotdesk's own requirements: in a replica, it imports from the layer too."""
+    """Returns hotdesk's requirements, as constraints: a replica imports them from the layer."""
     with contextlib.suppress(metadata.PackageNotFoundError):
         return [need for need in metadata.requires("hotdesk") or [] if "extra ==" not in need]
     return []

@@ -173,7 +173,7 @@ def _unpack(file: IO[bytes], name: str) -> str:
 
 
 def _check_entries(archive: zipfile.ZipFile, folder: str, name: str) -> list[_Entry]:
-    """Checks the limits, and returns the entries to write. `zipfile` keeps to declared sizes."""
+    """Checks the limits, and returns what to write. `zipfile` never exceeds a declared size."""
     entries: list[_Entry] = []
     paths: set[str] = set()
     for entry in archive.infolist():
@@ -199,7 +199,7 @@ def _check_entries(archive: zipfile.ZipFile, folder: str, name: str) -> list[_En
 
 
 def _write_all(archive: zipfile.ZipFile, entries: list[_Entry]) -> list[str]:
-    """Writes the entries, and returns the links. Links come last, so no write follows one."""
+    """Writes the entries, and returns the symlinks. Those go last, so no write follows one."""
     links: list[_Entry] = []
     for entry, path in entries:
         is_folder = entry.filename.endswith(("/", "\\"))

@@ -1,4 +1,4 @@
-"""What hotdesk has installed, downloaded or unpacked: `ROOT/v1/KIND/KEY`.
+"""The disk cache of what hotdesk installs, downloads or unpacks, at `ROOT/v1/KIND/KEY`.
 
 An entry is a folder that is built under another name and then renamed, so one that exists is
 whole. Reading takes no lock, and works on a read-only disk.
@@ -113,7 +113,7 @@ def _fallback_root() -> str:
 
 
 def _is_private(folder: str) -> bool:
-    """Whether only we can write to it. Anyone can make a folder in /tmp, and we run its code."""
+    """Whether only we can write to `folder`. We run its code, and anyone can make one in /tmp."""
     try:
         status = os.lstat(folder)
     except OSError:

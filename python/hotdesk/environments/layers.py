@@ -22,18 +22,18 @@ from hotdesk.environments.requirements import Shortfall, Wanted
 _NAMES_SHOWN_MAX = 8
 _LOCAL_FILES_MAX = 20_000
 _NOT_SOURCE = "__pycache__", "build", ".egg-info"
-_COMPARED_BYTES_MAX = 1 << 20  # A larger file has changed if its size or its date has.
+_COMPARED_BYTES_MAX = 1 << 20  # Larger files are compared by size and mtime, not by hash.
 
 
 def for_file(path: str) -> dict[str, str]:
-    """Installs a requirements.txt if need be, and returns the variables of its app."""
+    """Installs a requirements.txt if need be, and returns the app's PYTHONPATH and PATH, if new."""
     folder, name = os.path.split(path := os.path.abspath(path))
     listing = requirements.parse([f"-r {name}"], where=path, folder=folder, names={})
     return variables(add(Wanted(listing=listing, source=path, folder=folder), []), {})
 
 
 def add(wanted: Wanted, below: list[str]) -> list[str]:
-    """Returns the layers `below`, after a new one if they and the user's packages fall short."""
+    """Returns the package folders `below`, with a new one in front if `wanted` is not yet met."""
     path, listing = [*below, *_users_path()], wanted.listing
     provided = ["hotdesk", *wanted.provided]
     short = Shortfall(listing.lines, path=path, folder=wanted.folder, provided=provided)
@@ -54,7 +54,7 @@ def add(wanted: Wanted, below: list[str]) -> list[str]:
 
 
 def variables(layers: list[str], env: dict[str, str]) -> dict[str, str]:
-    """Returns `env` with the layers first on PYTHONPATH and PATH."""
+    """Returns `env` with the package folders `layers` first on PYTHONPATH and PATH."""
     if not layers:
         return env
     programs = [os.path.join(layer, "bin") for layer in layers]
@@ -71,7 +71,7 @@ def variables(layers: list[str], env: dict[str, str]) -> dict[str, str]:
 
 
 def _key_lines(wanted: Wanted) -> Iterator[str]:
-    """Yields the cache key's lines. A variable in a URL counts, unless it is only a password."""
+    """Yields the cache key's lines. `${NAME}` in a package's URL counts, unless it is a secret."""
     names = {**os.environ, **wanted.env}
     for line in wanted.listing.lines:
         yield f"{line.is_constraint} {line.text}"
@@ -97,7 +97,7 @@ def _stamps(path: str) -> Iterator[tuple[str, int, int | str]]:
             status = os.stat(each)
             if status.st_size > _COMPARED_BYTES_MAX or not os.access(each, os.R_OK):
                 yield each, status.st_size, status.st_mtime_ns
-            else:  # Some builds give every file the same date.
+            else:  # Hash it, since some builds give every file the same date.
                 yield each, status.st_size, hashlib.sha256(Path(each).read_bytes()).hexdigest()
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 
 from hotdesk.base import importing, origins
 
-# These libraries draw entropy, read the pid or register exit handlers when imported, but safely
-# for a fork. So do the modules that they import. The audit before a fork still applies to them.
+# Libraries trusted in a template: on import they draw entropy, read the pid or add exit handlers,
+# but fork safely, as do the modules that they import. The audit before a fork still applies.
 _WELL_KNOWN = frozenset(
     """
     hotdesk ray bentoml _bentoml_sdk _bentoml_impl fastapi starlette pydantic anyio uvicorn
@@ -54,7 +54,7 @@ def is_preloadable(name: str) -> bool:
     package = name.partition(".")[0]
     if package in importing.users_packages or (_excluded and is_excluded(name)):
         return False
-    if package in _being_found:  # A finder is importing it while it looks.
+    if package in _being_found:  # An import hook re-entered us from `_locations`.
         return True
     if (is_installed := _installed.get(package)) is None:
         is_installed = all(map(_is_installed, _locations(package)))
@@ -89,7 +89,7 @@ def _own_folders() -> list[str]:
 
 
 def _is_installed(location: str) -> bool:
-    """The innermost folder decides, since an app's folder and a virtual environment may nest."""
+    """Whether a path is a library's. The innermost folder decides, as app and venv may nest."""
 
     def depth(among: Iterable[str]) -> int:
         return max(

@@ -64,12 +64,12 @@ class Wanted:
     folder: str  # Where relative paths start.
     options: list[str] = field(default_factory=list)  # For `uv pip install`.
     env: dict[str, str] = field(default_factory=dict)  # For the installer and for builds.
-    provided: list[str] = field(default_factory=list)  # Packages that hotdesk stands in for.
+    provided: list[str] = field(default_factory=list)  # Replaced by hotdesk, such as ray.
     is_for_pip: bool = True  # Whether indexes are searched as pip does it.
 
 
 def parse(texts: Iterable[str], *, where: str, folder: str, names: dict[str, str]) -> Listing:
-    """Follows includes, which start from `folder`, and replaces `${NAME}` for each of `names`."""
+    """Parses requirements, follows includes from `folder`, and expands `${NAME}` from `names`."""
     listing = Listing([expand(text, names) for _, text in _logical_lines(texts)])
     count = itertools.count(1)
 
@@ -134,7 +134,7 @@ def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 class Shortfall:
-    """What the folders of `path` lack of `lines`. The packages in `provided` count as installed."""
+    """The requirements in `lines` that the folders of `path` do not meet. `provided` are met."""
 
     def __init__(
         self, lines: list[Line], *, path: list[str], folder: str, provided: list[str]
@@ -149,7 +149,7 @@ class Shortfall:
 
     def _add(self, line: Line) -> None:
         flag, text = _split_option(line.text)
-        if flag in _INCLUDES + _CONSTRAINTS:  # `parse` leaves only those that it cannot follow.
+        if flag in _INCLUDES + _CONSTRAINTS:  # An include that `parse` could not follow.
             return self.mismatched.append(f"{line.where}: the file after {flag} is not checked")
         if line.is_constraint:  # A constraint applies only to a package that is installed.
             if (requirement := _named(line)) and self._installed(requirement.name):
@@ -200,7 +200,7 @@ class Shortfall:
     def _add_location(
         self, location: str, name: str | None, where: str, *, is_editable: bool = False
     ) -> None:
-        """Compares a URL or a path. One with no package name is known by its last part."""
+        """Checks a requirement given by URL or path. If unnamed, the URL's last part names it."""
         egg = re.search(r"[#&]egg=([\w.-]+)", location)
         url = location.partition("#")[0]
         if "://" not in location or location.startswith("file:"):
@@ -222,7 +222,7 @@ class Shortfall:
 
 
 def _named(line: Line) -> Requirement | None:
-    """Parses a line. Returns None for an option, a bare path or URL, or another platform's."""
+    """Parses a line. None for an option, a bare path or URL, or a marker that does not apply."""
     try:
         requirement = Requirement(_TRAILING_OPTIONS.sub("", line.text))
     except InvalidRequirement:

@@ -23,15 +23,15 @@ from hotdesk.base.errors import UserError
 from hotdesk.environments import libraries
 
 FILES_MAX = 4096  # Files beyond this number are not watched.
-KEPT_BYTES_MAX = 3 << 20  # Compressed. Modules beyond this must not change on disk.
+KEPT_BYTES_MAX = 3 << 20  # Of compressed source. Modules that do not fit must not change on disk.
 _SEARCHED_FILES_MAX = 256
-_COMPARED_BYTES_MAX = 64 << 10  # A larger data file has changed if its stamp has.
+_COMPARED_BYTES_MAX = 64 << 10  # Larger data files are compared by ctime and size alone.
 
 _stamps: dict[str, str] = {}  # Each watched path's ctime and size.
 _modules: dict[str, bytes] = {}  # Each recorded module's text, in the order of import.
 _compiled: dict[str, CodeType] = {}  # The code of the recorded modules that were imported.
 _data: list[str] = []  # Other files that count towards the version.
-# The snapshot's modules that are yet to be imported: compressed text, or a checksum if too large.
+# Recorded modules that are not yet imported, by path: compressed source, or a checksum if too big.
 _snapshot: dict[str, bytes | int] = {}
 _is_recording = True
 _get_code = SourceFileLoader.get_code
@@ -44,7 +44,7 @@ def watch() -> None:
 
 
 def restore(snapshot: str) -> None:
-    """Makes imports use what `describe` saw."""
+    """Makes imports use the source text that `describe` recorded, whatever is on disk now."""
     global _is_recording
     _is_recording = False
     _snapshot.update(marshal.loads(binascii.a2b_base64(snapshot)))
@@ -70,7 +70,7 @@ def include_file(path: str) -> None:
 
 
 def include_download(folder: str) -> None:
-    """Records a download. Its stamp never matches, since only an import can recheck its URL."""
+    """Marks a downloaded folder as always changed, since only an import can recheck its URL."""
     _stamps[folder] = "downloaded"
 
 
@@ -165,7 +165,7 @@ def _content_if_small(path: str) -> bytes | None:
 
 
 def _record(path: str) -> bytes | None:
-    stamp = _stamp(path)  # First, so that a change in between is not missed.
+    stamp = _stamp(path)  # Stat before reading, so that an edit in between is not missed.
     text = _read(path)
     if text is not None and len(_stamps) < FILES_MAX:
         _stamps[path], _modules[path] = stamp, text
@@ -207,7 +207,7 @@ def _compile(loader: SourceFileLoader, name: str, text: bytes | None) -> CodeTyp
 
 
 class _DeletedModules:
-    """A finder for the kept modules whose files have gone."""
+    """An import finder for recorded modules whose files have since been deleted."""
 
     @staticmethod
     def find_spec(
@@ -232,7 +232,7 @@ def _drop_stale_pyc(path: str) -> bool:
         cache = importlib.util.cache_from_source(path)
         if os.stat(cache).st_mtime_ns <= os.stat(path).st_ctime_ns:
             os.unlink(cache)
-    except (OSError, NotImplementedError) as error:  # The second: this Python writes no .pyc.
+    except (OSError, NotImplementedError) as error:  # The latter if Python has no .pyc cache.
         return isinstance(error, FileNotFoundError | NotImplementedError)
     return True
 
