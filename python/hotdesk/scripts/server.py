@@ -46,13 +46,13 @@ def _sockets_of(pid: int | str) -> list[str]:
 
 
 def _request(path: str, route: str, body: Any = None) -> dict[str, Any]:
-    """Sends a request, and returns the JSON reply. It may wait for a model's whole start."""
+    """Sends a control request, and returns the JSON reply. May wait for a model's whole start."""
     try:
         with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(None)  # The script may have set a default.
             connection.sock.connect(path)
-            # Anyone can make a folder in /tmp, and what this server answers will be unpickled.
+            # Check the peer's uid: anyone can make a folder in /tmp, and we unpickle replies.
             peer = connection.sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
             if _UCRED.unpack(peer)[1] != os.geteuid():
                 raise PermissionError(f"{path} is another user's")
@@ -77,12 +77,12 @@ class Interrupted(KeyboardInterrupt):
 
 
 class _Child:
-    """The server process. A thread stays alive as its parent, since PDEATHSIG follows threads."""
+    """The server process. Its parent thread stays alive, as that thread's exit fires PDEATHSIG."""
 
     def __init__(self, command: list[str], env: dict[str, str]) -> None:
         self.owner = os.getpid()
         self.port: int | None = None
-        # Not a threading.Event: a signal handler could deadlock on its lock.
+        # An eventfd signals the exit. With threading.Event, a signal handler could deadlock.
         self._has_ended, self._ended_fd = False, os.eventfd(0)
         weakref.finalize(self, os.close, self._ended_fd).atexit = False
         self._is_stopping = False
@@ -105,14 +105,14 @@ class _Child:
             )
         except BaseException as error:
             return started.set_exception(ServerError(f"cannot start the server: {error}"))
-        # A signal delivered to this thread would not interrupt the main thread's wait.
+        # Block signals here: one delivered to this thread would not wake the main thread.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         started.set_result(None)
         self.process.wait()
         is_unexpected = self.port is not None and not self._is_stopping and not _state.is_waiting
         self._has_ended = True
         os.eventfd_write(self._ended_fd, 1)
-        if is_unexpected:  # Such as after `hotdesk stop`. A sleeping script must end too.
+        if is_unexpected:  # As after `hotdesk stop`. End the script too, which may be asleep.
             os.kill(self.owner, signal.SIGTERM)
 
     def has_ended(self, timeout_s: float | None = 0) -> bool:
@@ -255,7 +255,7 @@ def deploy(apps: list[spec.AppManifest], *, place: str) -> None:
     manifest = {"version": spec.VERSION, **dataclasses.asdict(spec.Manifest(apps=apps))}
     request = {"target": place, "manifest": manifest, "folder": os.getcwd()}
     result = _request(calls.control_path() or "", "/deploy", request)
-    if _command() == "deploy":  # That server's log is elsewhere.
+    if _command() == "deploy":  # Report here, since the running server logs elsewhere.
         for warning in result["warnings"]:
             errors.warn(warning)
         for app in result["apps"]:
@@ -333,7 +333,7 @@ def _detect_use(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def should_outlive_script() -> bool:
-    """Whether to serve on. A script that used its own apps was a test, unless it detached."""
+    """Whether to serve after the script ends. Not if it called its apps, unless it detached."""
     if not _state.child or _state.child.has_ended() or (_state.was_used and not _state.is_detached):
         return False
     return bool(status()["apps"])
