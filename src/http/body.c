@@ -9,7 +9,7 @@
 
 enum { UNWRITTEN_BYTES_MAX = 1 << 20 };
 
-/* A body's file. It outlives the body while the thread pool is working on it. */
+/* The file of a large body. It outlives the body while the thread pool is writing to it. */
 struct spill {
     uv_work_t work;
     struct body *body; /* NULL once the body has been cleared. */
@@ -45,7 +45,7 @@ static void write_piece(uv_work_t *work)
 
 static void on_written(uv_work_t *work, int status);
 
-/* Hands all that is in memory to the thread pool. */
+/* Has the thread pool write the body's buffered bytes to its file. */
 static void start_write(struct body *body)
 {
     body->spill->offset = body->size - buffer_size(&body->memory);

@@ -12,8 +12,8 @@
 
 enum {
     BODY_MEMORY_BYTES_MAX = 4 << 20,
-    BODY_SMALL_BYTES = 64 << 10, /* The most that stays in memory while the store is crowded. */
-    BODY_TINY_BYTES = 8 << 10,   /* The same while store_is_nearly_full(). */
+    BODY_SMALL_BYTES = 64 << 10, /* The largest body in memory while store_is_crowded(). */
+    BODY_TINY_BYTES = 8 << 10,   /* The largest body in memory while store_is_nearly_full(). */
 };
 
 /* What the bodies of one listener share. */
@@ -22,11 +22,11 @@ struct body_pool {
     struct store *store;
     uint64_t body_bytes_max;
     const char *size_advice; /* A sentence for the 413; or NULL. */
-    /* The open files, plus the sockets that the owner adds. A maximum of 0 means no limit. */
+    /* Counts open body and reply files, and the listener's connections. A max of 0 is no limit. */
     size_t descriptors, descriptors_max;
 };
 
-/* Set `pool` and `on_written`, and zero the rest. */
+/* A request's body. To initialise it, set `pool` and `on_written`, and zero the rest. */
 struct body {
     struct body_pool *pool;
     void (*on_written)(struct body *body);
@@ -47,7 +47,7 @@ void body_close_file(uv_loop_t *loop, int fd);
 /* Writes all of `bytes` to a file, on this thread. Returns 0 or a negative errno. */
 int body_write_file(int fd, struct bytes bytes, uint64_t offset);
 
-/* Empties the body for the next request. Its owner frees `memory` after the last. */
+/* Empties the body for the next request. The caller frees `memory` after the last request. */
 void body_clear(struct body *body);
 
 /* Declares the size, so that a large body never passes through memory whole. */

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <uv.h>
 
-enum { UUID_BYTES = 16, POOL_IDS = 256 }; /* One system call gets the randomness for that many. */
+enum { UUID_BYTES = 16, POOL_IDS = 256 }; /* One system call gets randomness for POOL_IDS ids. */
 
 void request_id_adopt(struct request_id *id, struct bytes offered)
 {

@@ -102,7 +102,8 @@ bool store_fits_unspooled_reply(const struct store *store, const struct account 
                                            ACCOUNT_TIMES_FREE * (limit_bytes - all_bytes);
 }
 
-/* The app's copy of each piece shrinks the room, so in effect these get under half of it. */
+/* Limits the large pieces of streamed replies that wait for slow clients. The app's own copy of
+ * each piece lowers the ceiling, so in effect they get under half of the spare memory. */
 bool store_fits_paused_piece(const struct store *store, const struct account *account,
                              uint64_t size)
 {

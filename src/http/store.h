@@ -11,7 +11,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A connection that holds at most this much is served while there is any room at all. */
+/* A connection that holds at most this much is served until the memory limit is wholly used. */
 enum { STORE_SMALL_BYTES = 16 << 10 };
 
 struct store_usage {
@@ -39,14 +39,14 @@ struct store_room {
 
 struct store {
     struct store_usage held;
-    uint64_t files_in_memory_bytes; /* Counted in the budget, though in no process's PSS. */
+    uint64_t files_in_memory_bytes; /* Files on tmpfs, which use memory but are in no PSS. */
 
     bool files_are_memory;
     uint64_t crowded_bytes, memory_limit_bytes, memory_ceiling_bytes;
     uint64_t file_limit_bytes, file_ceiling_bytes;
 };
 
-/* Sets the limits. Call it first on a zeroed store, and again when the room may have changed. */
+/* Derives the limits from spare memory and disk. Call it on a zeroed store, and as they change. */
 void store_set_room(struct store *store, struct store_room room);
 
 /* Records that a connection's usage has changed from `held` to `now`. `account` may be NULL. */
@@ -75,8 +75,8 @@ bool store_fits_new_file(const struct store *store, const struct account *accoun
 /* Returns whether a body or reply that is under way may add `size` bytes to its file. */
 bool store_fits_file_growth(const struct store *store, uint64_t size);
 
-/* Returns whether a reply that gets no file may stay in memory. If its client can simply ask again,
- * it must fit under the limit rather than the ceiling. */
+/* Returns whether a reply that gets no file may stay in memory. If its client can simply ask again
+ * and its deployment has other large data, the bound is `memory_limit_bytes`, not the ceiling. */
 bool store_fits_unspooled_reply(const struct store *store, const struct account *account,
                                 uint64_t size, bool is_repeatable);
 
@@ -84,5 +84,5 @@ bool store_fits_unspooled_reply(const struct store *store, const struct account 
 bool store_fits_paused_piece(const struct store *store, const struct account *account,
                              uint64_t size);
 
-/* Returns whether the account is so near a limit that its next large reply may be refused. */
+/* Returns whether a deployment's clients hold so much that its next large reply may be refused. */
 bool store_may_refuse(const struct store *store, const struct account *account);

@@ -61,7 +61,7 @@ struct stream_message {
     bool is_last;
 };
 
-/* Close codes in that form, so that a reason can follow: BYTES(CLOSE_TOO_BIG "Send less."). */
+/* WebSocket close codes as 2 bytes, so a reason can follow: BYTES(CLOSE_TOO_BIG "Send less."). */
 #define CLOSE_GOING_AWAY "\x03\xe9"      /* 1001 */
 #define CLOSE_PROTOCOL_ERROR "\x03\xea"  /* 1002 */
 #define CLOSE_BAD_TEXT "\x03\xef"        /* 1007 */
@@ -71,7 +71,7 @@ struct stream_message {
 
 struct stream {
     const struct stream_carrier *carrier;
-    void *owner; /* The port's, as given to its listener. */
+    void *owner; /* The `owner` that was given to listener_init(). */
     const struct http_request *request;
     struct http_address client, server;
     uint64_t upload_ns; /* How long the request took to arrive; 0 if it came in one read. */
@@ -91,13 +91,13 @@ struct stream_carrier {
     /* Charges the stream's buffers to `account` until its reply is written. The error is the text
      * for a 503. */
     const char *(*charge)(struct stream *stream, struct account *account);
-    /* `body_bytes` may be STREAM_SIZE_UNKNOWN. After an error, another reply may be started. */
+    /* Sends the headers. `body_bytes` may be STREAM_SIZE_UNKNOWN. May be retried after an error. */
     const char *(*start_reply)(struct stream *stream, const struct reply_head *head,
                                uint64_t body_bytes);
     /* Sends a piece of the body. The last piece ends the reply. After an error, abort. */
     const char *(*send)(struct stream *stream, struct bytes body, bool is_last);
-    /* Reserves room for `size` bytes that are about to be sent without a pause. If there is none,
-     * it returns false, and takes back a head that is still unwritten by zeroing `status`. */
+    /* Reserves buffer space for `size` bytes that are about to be sent at once. If there is none,
+     * it returns false, and discards headers that it has held back, which zeroes `status`. */
     bool (*reserve)(struct stream *stream, uint64_t size, bool is_last, bool is_repeatable);
     /* Ends a started reply so that the client can tell that it is incomplete. */
     void (*abort)(struct stream *stream);
@@ -105,8 +105,9 @@ struct stream_carrier {
     uint64_t (*delayed_ns)(const struct stream *stream);
 
     const char *(*send_message)(struct stream *stream, struct stream_message message);
-    /* Takes the next piece, which lasts until the next call, or returns false. The client is paused
-     * while pieces are left untaken. Take none after a close. This also works during `on_gone`. */
+    /* Takes the next piece of a WebSocket message, which lasts until the next call, or returns
+     * false. The client is paused while pieces are left untaken. Take none after a close. This also
+     * works during `on_gone`. */
     bool (*receive_message)(struct stream *stream, struct stream_message *message);
 };
 
@@ -128,7 +129,7 @@ struct stream_events {
     void (*on_gone)(struct stream *stream);    /* The client has left. */
     void (*on_flushed)(struct stream *stream); /* All that was sent so far has been written. */
     void (*on_message)(struct stream *stream); /* `receive_message` may have something. */
-    /* Returns whether the work is about to start, so that a client's half-close is too late. */
+    /* Returns whether the request is about to start, in which case an early EOF won't cancel it. */
     bool (*is_starting)(struct stream *stream);
 };
 
@@ -139,9 +140,10 @@ bool stream_find_header(const struct stream *stream, struct bytes name, struct b
 void stream_answer(struct stream *stream, int status, const char *content_type,
                    const char *const *own_headers, struct bytes body);
 
-/* An account is freed once its owner and every stream that is charged to it have released it. */
+/* An account totals the buffers of one deployment's clients. It is freed once its owner and every
+ * stream that is charged to it have released it. */
 struct account *account_new(void);
 void account_release(struct account *account);
 
-/* Returns whether a new reply of `size` bytes could be held. */
+/* Returns whether a deployment could buffer a new reply of `size` bytes, in a file or memory. */
 bool account_has_room(const struct account *account, uint64_t size);

@@ -220,7 +220,8 @@ static bool is_half_close(struct connection *connection)
     connection->progress.sent_bytes++;
     connection->is_half_closed = true;
 
-    /* A request that need not queue always runs, whether its client or its replica is faster. */
+    /* Keep a request that is about to start even if its client has gone, so that whether it runs
+     * does not depend on a race between the client and the replica. */
     return !connection_was_reset(connection) ||
            (events && events->is_starting && events->is_starting(&connection->stream));
 }
@@ -229,7 +230,7 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
 {
     struct connection *connection = (struct connection *)stream;
 
-    /* Reading resumes once the reply has left, and then finds the end of the input again. */
+    /* On EOF, stay open if the client may still read its reply. The EOF is read again later. */
     if (size == UV_EOF && (connection->state == CONNECTION_FLUSHING || is_half_close(connection)))
         return;
     if (size < 0) {
@@ -298,7 +299,8 @@ void connection_flush(struct connection *connection)
     advance_upload(connection);
     list_remove(&connection->flush_link);
 
-    if (connection->state == CONNECTION_FLUSHING) { /* A slow reader must not keep the body. */
+    /* Free the request's body once the reply has ended, so that a slow reader does not pin it. */
+    if (connection->state == CONNECTION_FLUSHING) {
         body_clear(&connection->parser.body);
         connection->reserved_bytes = connection->paused_bytes = 0;
     }

@@ -37,7 +37,7 @@ struct connection {
     uint64_t last_input_ms; /* When input last arrived during LINGERING. */
     bool is_half_closed;    /* The client has stopped sending, and has the reply's first byte. */
 
-    /* See output.h. */
+    /* The reply on its way to the client. See output.h. */
     struct reply reply;
     struct buffer output, writing;
     struct spool {
@@ -48,21 +48,21 @@ struct connection {
     struct progress progress;
     uv_write_t write;
     int write_error;
-    size_t held_head_bytes; /* The size of a head at the end of `output` that is not written yet. */
+    size_t held_head_bytes; /* Reply headers at the end of `output`, held back for the body. */
     uint64_t delayed_ms;    /* The time that this reply's finished writes waited for the client. */
     uint64_t writing_ms;    /* When this reply last began to wait for its client; or 0. */
     bool is_aborted;        /* The reply is incomplete, so the connection closes after it. */
     bool is_unspooled;      /* The reply got no spool file, and waits in memory. */
 
-    /* See limits.h. */
+    /* What the connection holds of the server's memory, files and descriptors. See limits.h. */
     struct list overflow_link;
     struct account *account; /* NULL while the connection is charged to none. */
     struct store_usage held;
     uint64_t reserved_bytes;  /* The file size that is reserved for the request's body. */
     uint64_t announced_bytes; /* Reply bytes that are reserved, and still in the replica. */
-    uint64_t paused_bytes;    /* As in `struct store_usage`. */
-    bool is_over_limit;       /* It was accepted while the port was full. */
-    bool lacks_room;          /* Its last charge failed, so it is closed after the reply. */
+    uint64_t paused_bytes;    /* The size of a large streamed piece that is not written yet. */
+    bool is_over_limit;       /* The connection was accepted while the port was full. */
+    bool lacks_room;          /* limits_charge() refused the request: close after the reply. */
 };
 
 /* Accepts a client, or returns NULL. A Unix socket accepts only this user and root. */
@@ -77,13 +77,13 @@ void connection_refuse(struct connection *connection, int status, const char *re
 /* Reads what has arrived, without waiting for the loop. This may call the handler. */
 void connection_read_now(struct connection *connection);
 
-/* Frees the large buffers that are empty. */
+/* Frees the connection's input and output buffers, if they are large and empty. */
 void connection_trim(struct connection *connection);
 
 bool connection_was_reset(const struct connection *connection);
 void connection_close(struct connection *connection);
 
-/* `get` is uv_tcp_getsockname or uv_tcp_getpeername. If it fails, the address is zeroed. */
+/* Returns a socket's address, or zeros. `get` is uv_tcp_getsockname or uv_tcp_getpeername. */
 struct http_address connection_read_address(const uv_tcp_t *tcp,
                                             int (*get)(const uv_tcp_t *, struct sockaddr *, int *));
 

@@ -100,7 +100,7 @@ static const char *find_fault(const struct frame_decoder *decoder, const uint8_t
     return decoder->message ? CLOSE_PROTOCOL_ERROR "A message starts inside another." : NULL;
 }
 
-/* Enters a data frame, or decodes a whole control frame. Consumes nothing until it can. */
+/* Reads a data frame's header, or a whole control frame. Consumes nothing if that is partial. */
 static enum frame_result begin_frame(struct frame_decoder *decoder, struct buffer *input,
                                      struct frame_event *event)
 {

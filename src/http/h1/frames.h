@@ -22,7 +22,7 @@ enum frame_opcode {
     FRAME_PONG = 10,
 };
 
-/* Set `message_bytes_max`, and zero the rest. */
+/* The state of decoding one client's frames. Set `message_bytes_max`, and zero the rest. */
 struct frame_decoder {
     uint64_t message_bytes_max, message_bytes;
     enum frame_opcode message; /* FRAME_CONTINUATION between messages. */
@@ -59,6 +59,6 @@ struct keepalive {
 
 enum keepalive_step { KEEPALIVE_WAIT, KEEPALIVE_PING, KEEPALIVE_GIVE_UP };
 
-/* Returns what to do now. While `is_blocked`, no pong could reach us, so it never gives up. It
- * still pings, to find a peer that has reset. */
+/* Returns whether to wait, ping or give up. While `is_blocked`, no pong could reach us, so it never
+ * gives up. It still pings, to find a peer that has reset. */
 enum keepalive_step keepalive_next(struct keepalive *keepalive, bool is_blocked, uint64_t now_ns);

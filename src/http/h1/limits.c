@@ -3,13 +3,13 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
-/* The room of a listener that has no `count_room`. */
+/* The memory that buffers are sized from, if the listener has no `count_room` callback. */
 #define DEFAULT_ROOM_BYTES MIB(256)
 
 enum { MEASURE_PERIOD_MS = 100 };
 
-/* An account may hold this many times the free descriptors, plus a minimum that comes out of a
- * reserve of 1/32. So no deployment takes the last of them. */
+/* One deployment's clients may hold ACCOUNT_TIMES_FREE times the free descriptors, plus ACCOUNT_MIN
+ * out of a reserve of 1/32. So no deployment takes the last of them. */
 enum { ACCOUNT_TIMES_FREE = 7, RESERVE_PARTS = 32, ACCOUNT_MIN = 4 };
 
 static const char no_memory[] = "The server's memory for requests and replies is full. Try again "
@@ -127,7 +127,7 @@ static void leave_overflow(struct connection *connection)
     list_remove(&connection->overflow_link);
 }
 
-/* Moves a connection out of the overflow, unless the port is full. */
+/* Counts a connection within the port's limit, or marks it as over the limit if that is full. */
 static void promote(struct connection *connection)
 {
     connection->is_over_limit = is_full(connection->listener);
@@ -152,7 +152,8 @@ bool limits_on_accept(struct connection *connection)
            (connection->is_over_limit && listener->overflow_count > listener->margin);
 }
 
-/* Lets a small account into the margin, so that one deployment's backlog keeps out no other. */
+/* Returns whether a deployment with few connections may use the spare descriptors beyond the port's
+ * limit, so that one deployment's backlog keeps out no other. */
 static bool fits_margin(const struct listener *listener, const struct account *account)
 {
     return listener->charged_count > listener->descriptors_max / 2 &&
@@ -176,8 +177,8 @@ static const char *check_descriptors(struct connection *connection, const struct
 
 /* ---- Requests ---- */
 
-/* Charges a connection to `account`, which may be NULL. A body's file is reserved whole, so that
- * one of known length is refused now and not halfway. */
+/* Counts a connection against a deployment's `account` (or NULL). Returns NULL, or a 503's text. A
+ * body's file is reserved whole, so that one of known length is refused now, not halfway. */
 static const char *charge(struct connection *connection, struct account *account)
 {
     const struct store *store = connection->listener->bodies.store;
@@ -201,7 +202,7 @@ static const char *charge(struct connection *connection, struct account *account
 const char *limits_charge(struct stream *stream, struct account *account)
 {
     struct connection *connection = connection_of(stream);
-    /* A large body was charged when it began. */
+    /* A request with a large body already has an account, from when its upload began. */
     const char *refusal = connection->account ? NULL : charge(connection, account);
 
     connection->lacks_room = refusal;

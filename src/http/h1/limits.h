@@ -11,7 +11,7 @@
 
 #include "http/h1/connection.h"
 
-/* Counts a new connection. Returns whether one of the overflow must be closed for it. */
+/* Counts a new connection. Returns whether an over-limit or lingering one must close for it. */
 bool limits_on_accept(struct connection *connection);
 void limits_join_overflow(struct connection *connection);
 void limits_on_close(struct connection *connection);
@@ -19,17 +19,17 @@ void limits_on_close(struct connection *connection);
 /* Returns whether the port is so full that slow and idle clients get shorter timeouts. */
 bool limits_is_crowded(const struct listener *listener);
 
-/* Measures the store's room again, unless that has just been done. */
+/* Recomputes the limits on buffers and files from free memory and disk, at most every 100 ms. */
 void limits_measure(struct listener *listener);
 
-/* Updates the store with what the connection holds now. */
+/* Updates the server's totals with the memory, files and descriptors the connection holds. */
 void limits_count(struct connection *connection);
 
 /* Checks a request after more of it has arrived. Returns NULL, or the text of a 503. */
 const char *limits_check_upload(struct connection *connection);
 
-/* The `charge` of `struct stream_carrier`. */
+/* Counts a stream's buffers against a deployment's `account`. Returns NULL, or a 503's text. */
 const char *limits_charge(struct stream *stream, struct account *account);
 
-/* Stops charging the connection to its account, if it has one. */
+/* Stops counting the connection's buffers against a deployment's account, if it has one. */
 void limits_discharge(struct connection *connection);

@@ -30,7 +30,8 @@ static void on_sweep(uv_timer_t *timer)
         uv_timer_stop(timer);
 }
 
-/* Frees one descriptor, if it can. Linear in the overflow connections that are being answered. */
+/* Closes the oldest over-limit or lingering connection that it can, to free a descriptor. Linear in
+ * those that are still being answered. */
 static void close_oldest_overflow(struct listener *listener)
 {
     LIST_EACH (connection, &listener->overflow, struct connection, overflow_link) {
@@ -67,7 +68,7 @@ void listener_limit(struct listener *listener, size_t count, const char *full_te
     listener->descriptors_max = count;
     listener->full_text = full_text;
     listener->margin = count / 16 + 4;
-    /* A little more, so that the last connections can still bring large bodies. */
+    /* Body files may exceed the limit a little, so that the last connections can still upload. */
     listener->bodies.descriptors_max = count + listener->margin / 2;
 }
 

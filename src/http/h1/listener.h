@@ -23,9 +23,9 @@ struct listener {
     /* Settings, which the owner may change after listener_init(). */
     const struct stream_handler *handler;
     void *owner;
-    struct body_pool bodies; /* Its store is `store`, unless that of another listener is shared. */
+    struct body_pool bodies; /* `bodies.store` is `&store`, or another listener's, to share it. */
     uint64_t keep_alive_ns, stall_ns;
-    uint64_t (*count_room)(const struct listener *listener); /* The store's room; may be NULL. */
+    uint64_t (*count_room)(const struct listener *listener); /* Memory for buffers; may be NULL. */
 
     uint16_t port;    /* Set once bound; the real port, if 0 was asked for. */
     bool is_loopback; /* It is bound to a loopback address. */
@@ -36,7 +36,7 @@ struct listener {
     struct list connections, to_flush;
     uv_timer_t sweep;
 
-    /* See limits.h. */
+    /* The port's limit on descriptors, and the connections beyond it. See limits.h. */
     size_t descriptors_max, margin;
     size_t charged_count; /* Descriptors that are charged to an account. */
     size_t overflow_count;

@@ -6,7 +6,7 @@
 #include <assert.h>
 #include <unistd.h>
 
-/* The most that a spooled reply keeps in memory while it waits for the socket. */
+/* The most that a reply buffered in a file keeps in memory while it waits for the socket. */
 enum { WAITING_PIECE_BYTES = 4 << 10 };
 
 /* ---- The spool ---- */
@@ -16,7 +16,7 @@ static uint64_t spool_size(const struct spool *spool)
     return spool->end - spool->start;
 }
 
-/* Opens the spool, unless it is open. Returns 0 or a negative errno. */
+/* Opens the file that buffers the reply, unless it is open. Returns 0 or a negative errno. */
 static int open_spool(struct connection *connection)
 {
     if (!connection->spool.is_open)
@@ -68,7 +68,7 @@ const char *output_start_reply(struct stream *stream, const struct reply_head *h
     stream->status = head->status;
     connection->progress.before_bytes = connection->progress.sent_bytes;
 
-    /* Hold the head back if the first piece may find no room: a 503 is clearer than an abort. */
+    /* Delay the headers if the body may not fit our buffers: a 503 is clearer than an abort. */
     if (body_bytes == STREAM_SIZE_UNKNOWN && !connection->ws && connection->account &&
         !connection->announced_bytes &&
         store_may_refuse(connection->listener->bodies.store, connection->account))
@@ -174,7 +174,8 @@ static void on_written(uv_write_t *write, int error)
     connection_schedule_flush(connection);
 }
 
-/* Moves a large `output` to the spool. With no file, it stays in memory up to the ceiling. */
+/* Moves a large `output` to the spool file. Failing that, it stays in memory if it fits under
+ * `memory_ceiling_bytes`; otherwise the reply is aborted, and an error is returned. */
 static int spool_if_large(struct connection *connection)
 {
     struct body_pool *pool = &connection->listener->bodies;

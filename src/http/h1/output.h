@@ -20,7 +20,7 @@ uint64_t output_delayed_ns(const struct stream *stream);
 /* Returns 0 once everything has been written, UV_EAGAIN until then, or an error. */
 int output_flush(struct connection *connection);
 
-/* Closes the spool, if it is open. */
+/* Closes the file that buffers the reply for a slow client, if it is open. */
 void output_close_spool(struct connection *connection);
 
 /* Returns whether the client has read nothing for too long. It makes system calls. */

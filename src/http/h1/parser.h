@@ -21,7 +21,7 @@ struct parser {
     bool has_head, keep_alive;
     bool awaits_continue; /* The client holds back its body until it gets "100 Continue". */
 
-    const char *(*authorize)(struct stream *stream); /* As in `struct stream_handler`. */
+    const char *(*authorize)(struct stream *stream); /* Returns NULL, or a 401's text. */
     struct stream *stream;
     int refusal_status;
     char refusal[200];

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 enum {
-    STEP_BYTES = 512,           /* The least that counts, so that our own pings do not. */
+    STEP_BYTES = 512,           /* The least that counts as progress, so our pings do not. */
     SOCK_DIAG_AFTER_MS = 10000, /* Few clients stall this long, so the query is rare. */
     RETRANSMITS_MAX = 3,        /* More in a row mean that the client is gone, not slow. */
 };

@@ -26,6 +26,7 @@ struct progress {
 /* Returns what our kernel has yet to deliver. */
 uint64_t progress_undelivered_bytes(int fd);
 
-/* Call it now and then while output waits. `queued_bytes` of `sent_bytes` are still in libuv. */
+/* Returns whether the client has stopped reading. Call it periodically while output waits.
+ * `queued_bytes` is the part of `sent_bytes` that is still in libuv. */
 bool progress_has_stopped(struct progress *progress, int fd, uint64_t queued_bytes,
                           uint64_t timeout_ns, uint64_t now_ms);

@@ -68,7 +68,8 @@ static void check_reply(struct connection *connection, uint64_t waited_ns)
     }
 }
 
-/* A client that is still sending a refused body reads its answer only afterwards. */
+/* Closes a lingering connection once its client is quiet, or after a time limit: a client that is
+ * still sending a refused body reads its answer only afterwards. */
 static void check_lingering(struct connection *connection, uint64_t waited_ns)
 {
     uint64_t silent_ns = MS(connection_now_ms(connection) - connection->last_input_ms);

@@ -9,9 +9,9 @@
 #define TIMEOUTS_LINGER_MAX_NS SECONDS(60)
 #define TIMEOUTS_OVER_LIMIT_NS SECONDS(1)
 
-/* On a crowded port: the time for being idle, for a head, or for a body below this rate. */
+/* On a nearly full port: how long a client may idle, send headers, or upload below this rate. */
 #define TIMEOUTS_CROWDED_NS SECONDS(5)
 enum { TIMEOUTS_CROWDED_BYTES_PER_S = 500 };
 
-/* `is_crowded` is limits_is_crowded() from before this sweep closed any connection. */
+/* Applies the timeouts. `is_crowded` is limits_is_crowded() from before this pass closed any. */
 void timeouts_check(struct connection *connection, bool is_crowded);

@@ -44,7 +44,7 @@ int ws_begin(struct connection *connection, const char **reason)
         *reason = "Use version 13 of the WebSocket protocol.";
         return 426;
     }
-    connection->parser.keep_alive = false; /* Frames may be on their way already. */
+    connection->parser.keep_alive = false; /* If refused, close: frames may be on their way. */
     connection->ws = alloc_zeroed(1, sizeof *connection->ws);
     connection->ws->decoder.message_bytes_max = MESSAGE_BYTES_MAX;
     connection->ws->keepalive.since_ns = uv_hrtime();
@@ -143,7 +143,7 @@ void ws_on_input(struct connection *connection)
 {
     connection->ws->keepalive = (struct keepalive){.since_ns = uv_hrtime()};
     connection->ws->has_timed_out = false;
-    connection->ws->is_paused = true; /* Until the handler has taken all of it. */
+    connection->ws->is_paused = true; /* Until the handler has taken all of the input. */
     if (connection->stream.status == STREAM_WEBSOCKET_STATUS)
         connection->stream.events->on_message(&connection->stream);
 }
@@ -160,7 +160,7 @@ void ws_keep_alive(struct connection *connection)
     enum keepalive_step step = keepalive_next(&ws->keepalive, is_blocked, uv_hrtime());
     if (step == KEEPALIVE_WAIT)
         return;
-    /* Our pings may be queued behind messages that the client is still reading. */
+    /* Give up only if output has stalled too: our pings may be queued behind unread messages. */
     if (output_has_stalled(connection) && step == KEEPALIVE_GIVE_UP) {
         ws->has_timed_out = true;
         connection->stream.events->on_message(&connection->stream);
