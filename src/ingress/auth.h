@@ -21,6 +21,6 @@ struct auth {
 /* Returns NULL after logging why the file is unusable. */
 struct auth *auth_new(const char *path);
 
-/* These take NULL for a server with no keys. The first returns NULL, or the text of a 401. */
+/* `auth` is NULL for a server with no keys. auth_authorize() returns NULL, or a 401's text. */
 const char *auth_authorize(struct auth *auth, const struct stream *stream);
 void auth_free(struct auth *auth);

@@ -11,7 +11,8 @@
 
 #define BODY_BYTES_MAX GIB(4)
 
-/* Long, since a caller may pause between the items of a stream, and one that dies disconnects. */
+/* How long a caller may leave a reply unread. It is long, since a caller may pause between the
+ * items of a stream, and one that dies disconnects. */
 #define STALL_NS SECONDS(3600)
 
 /* Consumes "/name", and returns the name, which may lie in `scratch`. */

@@ -228,7 +228,7 @@ static void on_delivered(struct stream *stream, uint64_t waited_ns)
 const struct stream_handler ingress_handler = {
     .on_request = on_request,
     .authorize = authorize,
-    /* Not Basic, for which a browser would add the key to the requests of any other site. */
+    /* Ask for Bearer, not Basic, with which a browser would add the key to any site's requests. */
     .challenge = "Bearer realm=\"hotdesk\"",
     .find_account = find_account,
     .on_refused = log_unrouted,
@@ -294,7 +294,8 @@ void ingress_route(struct ingress *ingress)
     ingress->access_log = SPEC_LOG_OFF;
     LIST_EACH (deployment, &ingress->deployments->all, struct deployment, link) {
         const struct spec_app *app = deployment->app;
-        /* The first apps queue requests while they start. Later ones are routed once active. */
+        /* Route the server's initial apps while they start, so requests queue; others once
+         * active. */
         bool is_first =
             app_of(deployment)->state == APP_PENDING && !ingress->deployments->has_started;
         if (app_of(deployment)->state != APP_ACTIVE && !is_first)

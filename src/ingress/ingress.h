@@ -1,5 +1,5 @@
-/* Takes streams to deployments: from the public port by their path, and from the socket of calls.h
- * by name. The public port answers health probes itself. */
+/* Routes requests to deployments: by path on the public port, and by name on the Unix socket for
+ * calls (calls.h). The public port answers health probes itself. */
 #pragma once
 
 #include "core/deployment.h"
@@ -7,7 +7,7 @@
 #include "ingress/auth.h"
 
 struct ingress {
-    struct listener listener; /* The public port. Its store is that of `calls` too. */
+    struct listener listener; /* The public port. `calls` shares its buffer limits. */
     struct listener calls;
     struct deployments *deployments;
     struct auth *auth;               /* NULL if no key is needed. */
@@ -16,7 +16,8 @@ struct ingress {
     enum spec_access_log access_log; /* The format for requests that reach no deployment. */
 };
 
-/* Also raises the descriptor limit, so start the supervisor first: user code keeps the original. */
+/* Sets up both listeners, and raises the descriptor limit. Start the supervisor first, so that user
+ * code keeps the original limit. */
 void ingress_init(struct ingress *ingress, struct deployments *deployments);
 
 /* Applies the server's settings, and reads its API keys. Returns false after logging an error. */
@@ -25,8 +26,8 @@ bool ingress_configure(struct ingress *ingress, const struct spec *spec);
 /* Rebuilds the routes from the current deployments. */
 void ingress_route(struct ingress *ingress);
 
-/* Ends every request. */
+/* Closes both listeners and their connections, which ends every request. */
 void ingress_fini(struct ingress *ingress);
 
-/* The public port's handler, whose streams' owner is the ingress. */
+/* Handles requests on the public port. Each stream's `owner` must be the `struct ingress`. */
 extern const struct stream_handler ingress_handler;
