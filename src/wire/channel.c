@@ -10,7 +10,7 @@
 enum {
     READ_BYTES = 256 << 10,
     KEPT_BYTES = 1 << 20, /* The largest input buffer that is kept. Any reply's frames fit. */
-    DRAIN_READS_MAX = 64, /* Far more than a socket holds: it bounds a peer that keeps writing. */
+    DRAIN_READS_MAX = 64, /* Far more than a socket holds, to bound a peer that writes on. */
 };
 
 struct pending_fd {
@@ -53,7 +53,7 @@ static void flush(struct channel *channel)
         if (written == -EAGAIN)
             break;
         if (written < 0) {
-            /* The reader still gets what the peer has sent, and then end-of-file. */
+            /* Stop writing. Our reads still get what the peer has sent, and then end-of-file. */
             shutdown(channel->fd, SHUT_RDWR);
             drop_output(channel);
             break;

@@ -15,7 +15,7 @@ struct channel;
 struct channel_events {
     void (*on_control)(struct channel *channel, const char *op, json_t *message);
     void (*on_frame)(struct channel *channel, const struct wire_frame *frame);
-    void (*on_broken)(struct channel *channel); /* Closed by the peer, or sent a bad frame. */
+    void (*on_broken)(struct channel *channel); /* The peer closed, or sent a bad frame. */
     void (*on_closed)(struct channel *channel); /* The channel may now be freed. May be NULL. */
 };
 

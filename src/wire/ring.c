@@ -95,7 +95,8 @@ void ring_exclude(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t ex
     ring->memory->lanes[lane].entries[ticket % RING_ENTRIES].excluded = excluded;
 }
 
-/* Returns the ring index in `word`, or RING_CONSUMERS_MAX if the word is corrupt. */
+/* Drops the core's record of an offer. Returns the index of the consumer that `word` says claimed
+ * it, or RING_CONSUMERS_MAX if the word names none. */
 static unsigned end_offer(struct ring_lane_state *state, uint64_t ticket, uint64_t word)
 {
     state->items[ticket % RING_ENTRIES] = NULL;

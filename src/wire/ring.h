@@ -21,7 +21,7 @@ struct ring_offer {
     uint64_t id, order;
     bool alone;
     bool has_affinity; /* Excludes every consumer until ring_exclude() narrows the mask. */
-    bool fetch;        /* Sets RING_FETCH whatever the size. */
+    bool fetch;        /* Keeps the payload out of the ring, whatever its size. */
     struct bytes head, body;
 };
 
@@ -32,19 +32,19 @@ void ring_fini(struct ring *ring);
 bool ring_has_room(const struct ring *ring, unsigned lane);
 void ring_set_has_more(struct ring *ring, unsigned lane, bool has_more);
 
-/* Returns how many offers are neither collected nor withdrawn. */
+/* Returns how many offers are open, or claimed and not yet returned by ring_collect(). */
 unsigned ring_offered(const struct ring *ring, unsigned lane);
 
-/* Puts a request in the ring, which must have room. Returns its ticket. */
+/* Puts a request in the ring, which must have room. Returns its ticket, a sequence number. */
 uint64_t ring_offer(struct ring *ring, unsigned lane, const struct ring_offer *offer);
 
 void ring_exclude(struct ring *ring, unsigned lane, uint64_t ticket, uint64_t excluded);
 
-/* Ends an offer. Returns RING_WITHDRAWN, or the ring index that had already claimed it. */
+/* Takes an offer back. Returns RING_WITHDRAWN, or the index of a consumer that claimed it first. */
 unsigned ring_withdraw(struct ring *ring, unsigned lane, uint64_t ticket);
 
-/* Ends the oldest offer that has been claimed, and returns its item and who claimed it; else NULL.
- * Linear in the offers while any has an affinity. */
+/* Removes the oldest claimed offer, and returns its item, or NULL. `*ring_index` gets the consumer
+ * that claimed it. Linear in the offers while any is restricted to certain consumers. */
 void *ring_collect(struct ring *ring, unsigned lane, unsigned *ring_index);
 
 void ring_open_consumer(struct ring *ring, unsigned ring_index);
@@ -55,7 +55,8 @@ static inline struct consumer_status *ring_status(const struct ring *ring, unsig
     return &ring->memory->statuses[ring_index];
 }
 
-/* Whether a consumer has overlapped two of a lane's requests. Only advertised capacity uses it. */
+/* Whether a consumer has been ready for one of a lane's requests while running another. Only the
+ * capacity that the server advertises depends on it. */
 static inline bool ring_overlaps(const struct ring *ring, unsigned lane)
 {
     return ring->memory->lanes[lane].overlaps;

@@ -55,7 +55,8 @@ static struct candidate choose(struct ring_consumer *consumer, struct ring_capac
         struct candidate found = first_open(lane, consumer->ring_index, left_to_others + 1);
         if (!found.open && lane->has_more && atomic_exchange(&lane->has_more, false))
             *must_notify_core = true;
-        /* An offer with an affinity is never left to idle consumers, which it may exclude. */
+        /* A busy consumer leaves offers to idle ones, except an offer that excludes some
+         * consumers. */
         bool is_left = found.open <= left_to_others && !(found.open && entry_of(found)->excluded);
         if (is_left || (capacity.running && entry_of(found)->flags & RING_ALONE))
             continue;
@@ -71,7 +72,7 @@ static bool take(struct candidate candidate, unsigned ring_index, struct consume
     const struct ring_entry *entry = entry_of(candidate);
     uint64_t open = ring_word(candidate.ticket, RING_OPEN);
 
-    /* The core may be rewriting the entry, in which case the swap fails. */
+    /* Copy first, then claim. If the core rewrites the entry meanwhile, the swap below fails. */
     memcpy(copy, entry, offsetof(struct ring_entry, payload));
     if (copy->size > RING_PAYLOAD_BYTES)
         copy->size = 0;
@@ -105,7 +106,7 @@ struct ring_outcome ring_claim(struct ring_consumer *consumer, struct ring_capac
         if (take(best, consumer->ring_index, status, entry)) {
             outcome.claimed = true;
             outcome.lane = (unsigned)(best.lane - consumer->memory->lanes);
-            /* Requests may have queued behind one that waited for an idle consumer. */
+            /* Notify the core: requests may have queued behind one that needed an idle consumer. */
             outcome.must_notify_core |= (entry->flags & RING_ALONE) != 0;
             break;
         }

@@ -20,7 +20,7 @@
 enum {
     RING_ENTRIES = 128,
     RING_PAYLOAD_BYTES = 8192 - 32,
-    RING_CONSUMERS_MAX = 2048, /* In any state. A ring index is an index of `statuses`. */
+    RING_CONSUMERS_MAX = 2048, /* Counts closed ones too. A ring index indexes `statuses`. */
 
     RING_OPEN = 0xffff,
     RING_WITHDRAWN = 0xfffe,
@@ -40,7 +40,7 @@ struct ring_entry {
 };
 
 struct ring_lane {
-    _Alignas(64) _Atomic uint64_t oldest, next; /* The tickets between them may be open. */
+    _Alignas(64) _Atomic uint64_t oldest, next; /* Only offers in this range may be unclaimed. */
     _Atomic uint32_t has_more; /* More requests are waiting than fit in the ring. */
     _Atomic uint32_t overlaps; /* A consumer has been ready for a request while it ran another. */
     _Alignas(64) _Atomic uint64_t words[RING_ENTRIES];
@@ -51,7 +51,7 @@ enum consumer_state {
     RING_BUSY,     /* The consumer will look at the ring again by itself. */
     RING_ASLEEP,   /* The consumer will not look until it is notified. */
     RING_NOTIFIED, /* The core has sent WIRE_NOTIFY. */
-    RING_LATE,     /* The core has stopped waiting for it, and notifies others. */
+    RING_LATE,     /* The consumer was slow to wake, so the core notifies others. */
 };
 
 struct consumer_status {
@@ -59,7 +59,8 @@ struct consumer_status {
     _Atomic uint32_t lanes;     /* While asleep: a bit for each lane with a free slot. */
     _Atomic uint32_t running;   /* Slots in use, even by cancelled calls and background tasks. */
     _Atomic uint32_t is_closed; /* Set by the core: claim nothing more. */
-    /* The id of the last claim, from just before the claim until the user's code starts on it. */
+    /* The id of the request last claimed, from just before the claim until user code starts on it.
+     * If the replica dies meanwhile, the core requeues that request. */
     _Atomic uint64_t unstarted;
 };
 

@@ -13,7 +13,7 @@ enum {
     WIRE_FD = 3, /* Where a spawned process finds its socket. */
     WIRE_PAYLOAD_BYTES_MAX = 8 << 20,
     WIRE_PIECE_BYTES = 256 << 10,  /* A reply's body travels in pieces of at most this. */
-    WIRE_WINDOW_BYTES = 256 << 10, /* A stream pauses once this much of it awaits credit. */
+    WIRE_WINDOW_BYTES = 256 << 10, /* A streamed reply pauses with this much undelivered. */
 };
 
 enum wire_type {
@@ -22,15 +22,15 @@ enum wire_type {
     /* To a replica. */
     WIRE_NOTIFY,  /* The ring may have a request for this consumer. */
     WIRE_REQUEST, /* The answer to WIRE_FETCH. */
-    WIRE_CANCEL,  /* Has a payload if the client left, in which case the request may run on. */
+    WIRE_CANCEL,  /* Cancels a request. With a payload, its client left, and it may run on. */
     WIRE_CREDIT,  /* A uint64_t: this many bytes of the reply have reached the client's socket. */
-    WIRE_MESSAGE, /* A piece of a WebSocket client's message. The replica grants the credit. */
+    WIRE_MESSAGE, /* A piece of a WebSocket client's message, sent as the replica allows. */
 
     /* From a replica. */
     WIRE_RING_CHANGED, /* The core should refill the ring, or notify other consumers. */
     WIRE_FETCH,        /* Asks for a claimed request that was too large for the ring. */
     WIRE_REPLY,
-    WIRE_FAILED,   /* The app raised or returned before its reply, or its threads, had ended. */
+    WIRE_FAILED,   /* The app raised, or returned with its reply or its threads unfinished. */
     WIRE_ENDED,    /* A failed or cancelled request has stopped running. */
     WIRE_ANNOUNCE, /* A `struct wire_announcement`. */
 };
