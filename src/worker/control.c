@@ -12,12 +12,12 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* CUT: the core has cut the drain short, so running requests are not waited for. */
+/* The replica's state. CUT is a drain that the core has ended: exit without awaiting requests. */
 enum state { SERVING, QUIESCING, QUIESCED, DRAINING, CUT };
 
 static struct {
     const struct worker_callbacks *app;
-    struct worker_callbacks callbacks; /* The app's, with our on_control. */
+    struct worker_callbacks callbacks; /* A copy of `app`, with this file's on_control. */
     enum state state;
     bool is_stopping; /* "stopping" may come before or after "drain". */
     uint64_t check_period_ns, check_due_ns;

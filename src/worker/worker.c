@@ -101,7 +101,7 @@ static void free_slot(struct worker *worker, unsigned lane)
     report_claimable(worker);
 }
 
-/* Passes the last claim to on_request. Takes `spill_fd`. */
+/* Passes the request just claimed to on_request. Takes `spill_fd`, its body's file, or -1. */
 static void deliver(struct worker *worker, struct bytes payload, int spill_fd)
 {
     struct worker_incoming incoming;
@@ -214,7 +214,7 @@ void worker_fail(struct worker_request *request)
     request->reply = WORKER_REPLY_ENDED;
 }
 
-/* The core times a cancelled or failed request until WIRE_ENDED, to detect a hang. */
+/* Returns whether the core expects WIRE_ENDED: it times a cancelled or failed request for hangs. */
 static bool core_awaits_end(const struct worker_request *request)
 {
     return request->is_abandoned || request->has_failed;
@@ -290,8 +290,8 @@ int worker_reply(struct worker_request *request, int64_t status, struct buffer *
     if (request->unsent_bytes != LENGTH_UNKNOWN)
         return 0;
 
-    /* A stream's first piece may take long, so its head goes now. A stream may also never end, so
-     * it no longer runs alone. */
+    /* A streamed reply's first piece may take long, so send its headers now. It may also never end,
+     * so let this consumer claim other requests even if this one was to run alone. */
     send_piece(request, BYTES(""), false);
     if (request->worker->is_exclusive) {
         request->worker->is_exclusive = false;
@@ -365,7 +365,7 @@ static void on_request_frame(struct worker *worker, const struct wire_frame *fra
     uint64_t credit_bytes;
 
     if (!request || request->reply == WORKER_REPLY_ENDED) {
-        /* The core also cancels an id that no request has, to learn whether this loop turns. */
+        /* Answer even an unknown id: the core cancels one to check that this loop is responsive. */
         if (frame->header.type == WIRE_CANCEL && !(request && core_awaits_end(request)))
             send_frame(worker, WIRE_ENDED, frame->header.id, BYTES(""));
     } else if (frame->header.type == WIRE_MESSAGE) {

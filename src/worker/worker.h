@@ -58,16 +58,16 @@ struct worker_incoming {
 
 /* Only on_request is required. No callback may call worker_read(). */
 struct worker_callbacks {
-    /* Must call worker_accept(). The reply may be written at once or later. */
+    /* Gets each claimed request, and must call worker_accept(). It may reply at once or later. */
     void (*on_request)(struct worker *worker, const struct worker_incoming *incoming);
-    /* The request is abandoned, and keeps its slot until worker_end(). If only its client has left
-     * it may run on, and is then cancelled again at its timeout. */
+    /* Called when the core cancels a request, which keeps its slot until worker_end(). If only its
+     * client has left it may run on, and is then cancelled again at its timeout. */
     void (*on_cancel)(struct worker_request *request, bool is_disconnect);
     void (*on_credit)(struct worker_request *request); /* See worker_needs_credit(). */
     void (*on_message)(struct worker_request *request, struct bytes piece); /* core/websocket.h */
     void (*on_control)(struct worker *worker, struct bytes json);
     void (*on_claimable)(struct worker *worker); /* worker_claim() may now succeed. */
-    void (*on_blocking)(struct worker *worker, bool is_blocked); /* Around a write that waits. */
+    void (*on_blocking)(struct worker *worker, bool is_blocked); /* Brackets a blocking write. */
 
     /* Only for worker_start(). Each returns NULL or an error text. */
     const char *(*load)(struct bytes serve_json);
@@ -89,7 +89,7 @@ struct worker {
     /* Private. */
     struct consumer_status *status;
     uint32_t used_slots[WORKER_LANES_MAX], pauses[WORKER_LANES_MAX];
-    bool is_exclusive, was_notified; /* See RING_ALONE and `struct ring_capacity`. */
+    bool is_exclusive, was_notified; /* Runs a RING_ALONE request; got WIRE_NOTIFY. */
     struct worker_request claimed;   /* The last claim, until worker_accept() copies it. */
     struct buffer input;
     int passed_fd;
