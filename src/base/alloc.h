@@ -13,5 +13,5 @@ char *alloc_string(const char *text);
 char *alloc_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
 char *alloc_vformat(const char *format, va_list arguments) __attribute__((format(printf, 1, 0)));
 
-/* Frees `*owner`, and sets it to `text`, which it takes. */
+/* Frees the string in `*owner`, and stores `text` there, taking ownership of it. */
 void alloc_replace(char **owner, char *text);

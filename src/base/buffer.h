@@ -20,7 +20,7 @@ char *buffer_reserve(struct buffer *buffer, size_t size);
 
 void buffer_consume(struct buffer *buffer, size_t size);
 void buffer_swap(struct buffer *a, struct buffer *b);
-void buffer_add_sized(struct buffer *buffer, struct bytes bytes); /* After a 32-bit length. */
+void buffer_add_sized(struct buffer *buffer, struct bytes bytes); /* Prefixes a 32-bit length. */
 void buffer_add_decimal(struct buffer *buffer, uint64_t number);
 void buffer_add_format(struct buffer *buffer, const char *format, ...)
     __attribute__((format(printf, 2, 3)));

@@ -16,7 +16,7 @@
 /* A pipe's capacity, so that no read splits a line that was written whole. */
 enum { READ_BYTES = 64 << 10 };
 
-/* Reads after the stop: enough to empty a terminal, but bounded, since an orphan may write on. */
+/* Reads after relay_stop(): enough to empty a terminal, but bounded, as an orphan may write on. */
 enum { LAST_READS_MAX = 64 };
 
 static struct relay {
@@ -25,7 +25,7 @@ static struct relay {
     pthread_t thread;
 } output, errors;
 
-static bool is_merged; /* Both streams go to one place, so one relay keeps their order. */
+static bool is_merged; /* Stdout and stderr are one file, so one relay keeps their order. */
 
 static int open_terminal(int like_fd, int ends[2])
 {

@@ -105,7 +105,7 @@ pthread_t sink_start_thread(void *(*body)(void *), void *argument)
     pthread_t thread;
     sigset_t all, before;
 
-    /* malloc_trim() does not shrink the heap that a thread would get for itself. */
+    /* Keep to one malloc arena, since malloc_trim() does not shrink a thread's own. */
     mallopt(M_ARENA_MAX, 1);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);

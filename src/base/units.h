@@ -13,7 +13,7 @@
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-/* Converts seconds. About a century or more becomes NEVER. */
+/* Converts seconds to nanoseconds. About a century or more becomes NEVER. */
 static inline uint64_t units_ns(double seconds)
 {
     return seconds < 3e9 ? (uint64_t)(seconds * 1e9) : NEVER;
