@@ -26,7 +26,7 @@ void access_log_fini(struct access_log *log)
     sink_free(log->sink);
 }
 
-/* A query may hold a token or a prompt, even with no name before it, so none of it is shown. */
+/* Adds the path but hides the query, which may hold a token or a prompt even with no name. */
 static void add_target(struct buffer *out, struct bytes target)
 {
     struct bytes path, query;
@@ -37,7 +37,7 @@ static void add_target(struct buffer *out, struct bytes target)
         buffer_add(out, BYTES("?..."));
 }
 
-/* Both formats have the same fields in the same order, and differ in what stands between them. */
+/* Text and JSON lines have the same fields in the same order, and differ only in separators. */
 void access_log_write(struct access_log *log, enum spec_access_log format,
                       const struct access_entry *entry)
 {

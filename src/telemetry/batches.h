@@ -4,7 +4,8 @@
 #include <jansson.h>
 #include <stdint.h>
 
-enum { BATCHES_NAMES_MAX = 64, BATCHES_TEXT_BYTES_MAX = 1024 }; /* Any more is ignored. */
+/* Further names, and longer texts, in replicas' messages are ignored. */
+enum { BATCHES_NAMES_MAX = 64, BATCHES_TEXT_BYTES_MAX = 1024 };
 
 struct batch_stats {
     char *name;        /* The function's or model's name, which is the user's text. */
@@ -13,7 +14,7 @@ struct batch_stats {
     uint64_t largest_rows, rows_max;
 };
 
-/* Zeroed means "none". */
+/* A deployment's batch statistics, for each batched function or model. Zeroed means empty. */
 struct batches {
     struct batch_stats stats[BATCHES_NAMES_MAX];
     unsigned count;

@@ -11,11 +11,11 @@ bool exposition_is_name(const char *name, bool colons);
 /* Appends name="value" to a list of labels, which has no braces. */
 void exposition_add_label(struct buffer *labels, const char *name, const char *value);
 
-/* The head is a metric's HELP and TYPE lines. All its values must follow, before the next head. */
+/* Adds a metric's HELP and TYPE lines. All its values must follow, before the next metric's. */
 void exposition_add_head(struct buffer *out, const char *name, const char *kind, const char *help);
 void exposition_add_value(struct buffer *out, const char *name, struct bytes labels, double value);
 
-/* Write a histogram's series as its buckets, lowest first, then the end. `count` is cumulative. */
+/* Add each of a histogram's buckets, lowest first, then end it. `count` is cumulative. */
 void exposition_add_bucket(struct buffer *out, const char *name, struct bytes labels, double bound,
                            double count);
 void exposition_end_histogram(struct buffer *out, const char *name, struct bytes labels,

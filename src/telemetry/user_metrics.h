@@ -30,7 +30,7 @@ struct user_metrics {
 
 void user_metrics_fini(struct user_metrics *metrics);
 
-/* Records a "metric" message from the replica with that number, of the deployment `label`. */
+/* Records a "metric" message from replica number `replica`. `label` names its deployment. */
 void user_metrics_on_message(struct user_metrics *metrics, json_t *message, uint64_t replica,
                              const char *app, const char *label);
 
