@@ -7,7 +7,7 @@
 #define RUN_NS_MIN 2e4
 #define STALLED_NS MS(100) /* A request this old shows that the mean is out of date. */
 
-/* The planner starts a replica only for a queue that never empties, and a queue of one would. */
+/* Extra requests to ask for. The planner adds replicas only if the queue never empties. */
 enum { BACKLOG_MIN = 2 };
 
 /* Returns the load that justifies the planner's next step up, which at most doubles the count. */
@@ -35,7 +35,7 @@ struct advertised_capacity advertised_capacity_of(const struct advertised_facts 
     else if (facts->present > facts->scaling->min_replicas)
         limit = fmax(limit, to_keep(facts));
 
-    /* Never ask for more than the queue takes, since another node might have served it. */
+    /* Cap the limit at what the queue holds: another node might serve a request refused here. */
     double slots = facts->slots ? replicas * facts->slots : at_once;
     limit = fmin(limit + facts->in_transit, slots + facts->waiting_max);
 

@@ -20,7 +20,7 @@ enum {
 
 /* Facts about the app's ingress deployment, unless a field says otherwise. */
 struct advertised_facts {
-    uint32_t replicas; /* The number that are awake. */
+    uint32_t replicas; /* The number of awake replicas. */
     uint32_t slots;    /* How many requests a replica may run at once, or 0 for no limit. */
     uint32_t overlap;  /* How many a replica really runs at once: 1 if its code blocks. */
     uint32_t unfinished, waiting_max;

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define EVIDENCE_NS MS(1500) /* The least time to judge by. A GPU sample spans 1 s. */
+#define EVIDENCE_NS MS(1500) /* Findings need this much data. A GPU sample spans 1 s. */
 
 #define BACKLOG_WAITING 0.5    /* The mean number of waiting requests. */
 #define BACKLOG_WAIT_SHARE 0.2 /* Waiting time as a fraction of run time. */
@@ -97,7 +97,7 @@ static bool runs_no_kernels(const struct symptoms *symptoms)
 static void find_gpu_unused(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct totals *totals = &symptoms->recent;
-    /* An open WebSocket or stream may be doing nothing at all. */
+    /* Require signs of real work, since an open WebSocket or stream may be doing nothing. */
     bool has_worked = totals->latency.count > 1 || totals->cpu_ns >= totals->occupied_ns / 10;
 
     if (!runs_no_kernels(symptoms) || !has_worked)
@@ -150,7 +150,8 @@ static void find_host_bound(const struct symptoms *symptoms, struct finding *fin
     free(own);
 }
 
-/* If requests arrived independently, a fraction `occupied_share` of them would overlap another. */
+/* Detects clients that send one request at a time. If requests arrived independently, a fraction
+ * `occupied_share` of them would overlap another. */
 static void find_client_bound(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct totals *totals = &symptoms->recent;
@@ -303,7 +304,7 @@ static void find_swapping(const struct symptoms *symptoms, struct finding *findi
         rival);
 }
 
-/* A full cache keeps as much as a leak does, so this also requires a recent rise. */
+/* Detects a memory leak. A full cache looks like one, so the rise must also be recent. */
 static void find_leaking(const struct symptoms *symptoms, struct finding *finding)
 {
     const struct footprint *footprint = &symptoms->footprint;

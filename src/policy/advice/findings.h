@@ -18,15 +18,15 @@ struct symptoms {
     bool has_seat;       /* Replicas are given a GPU. */
     bool has_gpu_memory; /* A replica has been seen to hold GPU memory. */
     uint64_t swap_ns;    /* The time to wake or restart a replica. */
-    const char *rival;   /* The deployment for which it was last evicted. */
+    const char *rival;   /* The deployment that last evicted this one. */
 
-    /* Why it has lately been denied more replicas, and the planner's text for that. */
+    /* Why the deployment was lately denied more replicas, and the planner's text for that. */
     enum plan_why limit;
     const char *limit_reason;
 
     struct footprint footprint; /* The footprint of the replica that has leaked most. */
     uint64_t leaker;            /* The number of the replica that has leaked most. */
-    uint64_t shared_bytes;      /* The memory that this replica shares with other processes. */
+    uint64_t shared_bytes;      /* The memory that `leaker` shares with other processes. */
     uint64_t loaded_bytes;      /* A replica's size just after loading. */
 
     const char *blocked_at;          /* Where the event loop was last found blocked. */

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A driver that names the busy processes still misses a sample now and then. */
+/* Per-process GPU time is trusted with this fraction missing, as drivers skip some samples. */
 #define GPU_UNKNOWN_SHARE_MAX 0.25
 
 struct meter_slice {

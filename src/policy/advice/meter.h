@@ -41,7 +41,7 @@ struct totals {
 };
 
 struct meter {
-    struct totals open; /* The caller may add to it. */
+    struct totals open; /* Totals of the current slice. The caller may add to them. */
     bool is_active;
 
     uint32_t in_flight, awake;
@@ -52,7 +52,7 @@ struct meter {
 
 void meter_fini(struct meter *meter);
 
-/* Records the counts. `in_flight` is waiting and running requests together. O(1). */
+/* Records the current load. `in_flight` is waiting plus running requests. O(1). */
 void meter_observe(struct meter *meter, uint32_t in_flight, uint32_t awake, uint64_t now_ns);
 
 void meter_record_request(struct meter *meter, uint64_t queue_ns, uint64_t run_ns, bool is_error);
@@ -60,7 +60,7 @@ void meter_record_request(struct meter *meter, uint64_t queue_ns, uint64_t run_n
 /* The driver's utilisation figures for the time from `from_ns` to `to_ns`. */
 struct meter_gpu_sample {
     uint64_t from_ns, to_ns;
-    double device; /* The fraction of it in which the deployment's GPUs were busy. */
+    double device; /* The fraction of that time in which the deployment's GPUs were busy. */
     double own;    /* The sum of its own replicas' fractions, or negative if unknown. */
 };
 void meter_record_gpu(struct meter *meter, struct meter_gpu_sample sample);
@@ -71,7 +71,7 @@ void meter_tick(struct meter *meter, uint64_t now_ns);
 /* Sums the open slice, and those that lie mostly within the last `window_ns`. Linear. */
 struct totals meter_sum(const struct meter *meter, uint64_t window_ns, uint64_t now_ns);
 
-/* Returns the requests a second in that window, idle time included. */
+/* Returns the requests a second over the last `window_ns`, idle time included. */
 double meter_rate(const struct meter *meter, uint64_t window_ns, uint64_t now_ns);
 
 /* Where the mean request's time goes. An unknown part is negative, and is included in `other_s`.

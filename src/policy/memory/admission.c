@@ -1,12 +1,13 @@
 #include "policy/memory/admission.h"
 
-/* A replica that is not warm is assumed to grow by this much, or by its own size if more. */
+/* Until measured after real work, a replica is assumed to grow by this, or its size if more. */
 #define WORST_GROWTH_BYTES GIB(2)
 
-#define LOADING_EXTRA_MIN_BYTES MIB(16) /* Less is not worth waiting for. */
+#define LOADING_EXTRA_MIN_BYTES MIB(16) /* A load that needs less extra is not delayed. */
 
-/* A pause gives another replica time to exit. It must end, because the requests that hold the
- * memory may be waiting for the paused replica. */
+/* The longest that a growing replica is denied requests, while another exits to free memory. The
+ * pause must end, because the requests that hold the memory may be waiting for the paused
+ * replica. */
 #define PAUSE_MAX_NS SECONDS(5)
 
 bool admission_delays_load(struct plan_replica *replica)

@@ -5,7 +5,7 @@
 enum { FALL_SCANS = 3 };
 #define FALL_NS SECONDS(2)
 
-/* Free memory always fluctuates, so a fall of less than this fraction causes no extra scan. */
+/* Free memory fluctuates, so a fall below 1/NOTABLE_PARTS of the budget causes no extra scan. */
 enum { NOTABLE_PARTS = 100 };
 
 bool budget_record(struct budget *budget, struct budget_reading reading, uint64_t now_ns)

@@ -24,8 +24,9 @@ static bool owns(const struct gpu_account *account, const struct accounting_proc
            (process->pid == account->pid || process->group == account->pid);
 }
 
-/* The driver may omit a process while it copies or frees that process's memory. Those bytes must
- * not become foreign, or the planner would refuse requests for lack of room. */
+/* Charges each account with what the driver lists for its pids. The driver may omit a process while
+ * it copies or frees its memory. Those bytes must not count as other programs', or the planner
+ * would refuse requests for lack of room. */
 static void charge_by_pid(struct gpu_accounting *gpu, const struct accounting_sample *sample)
 {
     uint64_t foreign = sample->used_bytes, unlisted = 0;
@@ -78,7 +79,8 @@ static uint64_t attributable(const struct gpu_account *account, enum cause cause
     return all;
 }
 
-/* Splits a change evenly within each cause, from `first` to `last`. Returns what is left over. */
+/* Splits a change in GPU memory evenly among the accounts that may have caused it, trying each
+ * cause from `first` to `last`. Returns the bytes left over. */
 static uint64_t distribute(struct gpu_accounting *gpu, uint64_t bytes, bool is_growth,
                            enum cause first, enum cause last)
 {

@@ -50,7 +50,7 @@ struct gpu_account {
 
     enum account_phase phase;
     uint64_t bytes;
-    uint64_t listed_bytes; /* By pid only: what it had when it was last listed. */
+    uint64_t listed_bytes; /* If `is_by_pid`: its size when the driver last listed it. */
     bool has_children;     /* By pid only: its child processes hold some of the memory. */
     bool frees_alone;      /* No other client has allocated or freed since it began to free. */
     struct list link;
@@ -74,14 +74,14 @@ void accounting_enter(struct gpu_accounting *gpu, struct gpu_account *account,
                       enum account_phase phase);
 void accounting_update(struct gpu_accounting *gpu, const struct accounting_sample *sample);
 
-/* Charges a client whose process used the GPU before it had an account. By difference, it gets all
- * that the foreign bytes have grown by. */
+/* Charges a process that used the GPU before it had an account. Unless the driver reports memory by
+ * pid, it gets all that `foreign_bytes` has grown from its lowest value. */
 void accounting_take_over(struct gpu_accounting *gpu, struct gpu_account *account);
 
 /* Returns whether a FREEING client has freed its memory, as far as the samples can show. */
 bool accounting_is_freed(const struct gpu_accounting *gpu, const struct gpu_account *account);
 
-/* Returns what a FREEING client has freed, by difference; or 0 if that cannot be told. */
+/* Returns what a FREEING client has freed, judged by the fall in the GPU's total; 0 if unknown. */
 uint64_t accounting_freed_bytes(const struct gpu_accounting *gpu,
                                 const struct gpu_account *account);
 

@@ -4,14 +4,14 @@
 #include "policy/memory/admission.h"
 #include "policy/planner/protection.h"
 
-/* Replicas are stopped only this fraction above the budget, so that the planner, which fills it,
- * does not start them again. */
+/* Replicas are stopped only once use exceeds the budget by 1/SLACK_PARTS. The planner fills the
+ * budget, so without this margin it would start them again. */
 enum { SLACK_PARTS = 50 };
 
 enum { MOSTLY_SHARED_PARTS = 4 };
 
-/* Fractions of the budget: how much growth is only noise, how much in all makes replicas
- * responsible for a shortage, and how much counts as recent. */
+/* Divisors of the memory budget. They give how much growth is only noise, how much in all makes
+ * replicas responsible for a shortage, and how much counts as recent. */
 enum { DRIFT_PARTS = 1000, CULPRIT_GROWTH_PARTS = 100, RECENT_PARTS = 20 };
 #define SUSPECT_NS SECONDS(2)
 
@@ -24,7 +24,8 @@ enum { FILL_BYTES_PER_NS = 4 };
 /* Makes a step, with a reason in the style of printf(). */
 #define STEP(verb, replica, ...) ((struct pressure_step){verb, replica, alloc_format(__VA_ARGS__)})
 
-/* Counts include the headroom, so this limit is reached with 97% of the budget in use. */
+/* Returns the use above which replicas are stopped. Use includes the 5% kept free, so it is reached
+ * with 97% of the budget really in use. */
 static uint64_t limit_bytes(const struct plan *plan)
 {
     return plan->host_budget_bytes + plan->host_budget_bytes / SLACK_PARTS;
@@ -33,8 +34,8 @@ static uint64_t limit_bytes(const struct plan *plan)
 /* Three counts of memory. Each includes the headroom, and all that is outside replicas. */
 struct use {
     uint64_t all_bytes;     /* Everything, with imminent growth. This only pauses replicas. */
-    uint64_t staying_bytes; /* Less imminent growth and stopping replicas. */
-    uint64_t kept_bytes;    /* Also less scratch and outgoing versions. */
+    uint64_t staying_bytes; /* `all_bytes` less imminent growth and stopping replicas. */
+    uint64_t kept_bytes;    /* `staying_bytes` less per-request memory and old versions. */
 };
 
 /* Returns what a replica takes beyond its PSS: growth that no scan has confirmed yet, or what its
@@ -120,7 +121,7 @@ static void lend_reserves(struct pressure *pressure, struct plan *plan)
 /* Kinds of replica, in the order in which they are stopped. */
 enum loss { LOSS_GROWN, LOSS_PARKED, LOSS_IDLE, LOSS_SURPLUS, LOSS_NEVER };
 
-/* Returns the replica's kind. Within a kind, the greatest `urgency` is stopped first. */
+/* Classifies a replica for stopping. Within a class, the greatest `urgency` is stopped first. */
 static enum loss classify(const struct plan_replica *replica, uint64_t now_ns, uint64_t *urgency)
 {
     const struct plan_deployment *deployment = replica->deployment;
@@ -137,7 +138,7 @@ static enum loss classify(const struct plan_replica *replica, uint64_t now_ns, u
     if (*urgency > deployment->plan->host_budget_bytes / SLACK_PARTS)
         return LOSS_GROWN;
 
-    /* Stopping a mostly shared replica frees little, and a minimum would start it again. */
+    /* Spare a replica whose memory is mostly shared, if `min_replicas` would restart it. */
     if (plan_present(deployment) <= deployment->min_replicas &&
         replica->footprint.own_bytes < replica->host_bytes / MOSTLY_SHARED_PARTS)
         return LOSS_NEVER;
@@ -283,7 +284,7 @@ static struct plan_replica *find_culprit(struct plan *plan)
     deployment = deployment ? deployment : find_among(plan, true);
     if (!deployment)
         return NULL;
-    /* All of them leak alike, so stop the one that frees most. */
+    /* A deployment's replicas leak alike, so stop the one that frees most. */
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link)
         if (replica->state == PLAN_AWAKE &&
             (!culprit || gained_bytes(replica) > gained_bytes(culprit)))
@@ -330,7 +331,7 @@ static struct pressure_step stop_culprit(struct pressure *pressure, struct plan 
     return stop_grown(culprit);
 }
 
-/* Records whether memory is short. Returns whether kept memory alone is over the limit. */
+/* Records whether memory is short. Returns whether `use.kept_bytes` alone is over the limit. */
 static bool update_shortage(struct pressure *pressure, struct plan *plan,
                             struct pressure_facts facts, struct use use, uint64_t now_ns)
 {
@@ -383,7 +384,7 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
     if (step.replica && pressure->short_since_ns) /* Restart the pause, to give it time to exit. */
         pressure->short_since_ns = now_ns;
 
-    /* A pause helps only while memory is about to come free, or a scan is awaited. */
+    /* Withhold requests from growing replicas only if memory will come free, or a scan is due. */
     bool is_worth_pausing = use.all_bytes > use.kept_bytes || step.verb;
     admission_pause(plan, is_worth_pausing ? pressure->short_since_ns : 0, now_ns);
     return step;
@@ -398,7 +399,8 @@ uint64_t pressure_poll_interval_ns(const struct plan *plan, uint64_t now_ns)
         units_less(limit_bytes(plan), count_use(plan, plan->host_overhead_bytes).all_bytes) /
         FILL_BYTES_PER_NS;
 
-    /* Read often for `max_memory`, and for a first request, whose size other replicas await. */
+    /* Poll often to enforce `max_memory`, or to size a first request, which other replicas
+     * await. */
     LIST_EACH (deployment, &plan->deployments, struct plan_deployment, link)
         if (deployment->resources.max_host_bytes ||
             (!deployment->is_warm && plan_has_requests(deployment)))

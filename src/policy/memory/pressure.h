@@ -9,12 +9,12 @@
 
 #include "policy/planner/plan.h"
 
-/* This fraction of the budget is kept free, for growth between two readings. */
+/* 1/PRESSURE_HEADROOM_PARTS of the budget is kept free, for growth between two readings. */
 enum { PRESSURE_HEADROOM_PARTS = 20 };
 
 /* What pressure_next() remembers between calls. Zeroed means no shortage. */
 struct pressure {
-    /* Since when all memory in use, and kept memory alone, have been over the limit; or 0. */
+    /* Since when all memory, and memory that outlasts requests, have been over the limit; or 0. */
     uint64_t short_since_ns, outgrown_since_ns;
     bool has_starved; /* A deployment with no replica has found no room, and still has none. */
 };
@@ -53,8 +53,9 @@ struct pressure_step pressure_next(struct pressure *pressure, struct plan *plan,
 /* Sets `host_overhead_bytes` as pressure_next() does. Returns all memory not free for replicas. */
 uint64_t pressure_set_overhead(struct plan *plan, struct pressure_facts facts);
 
-/* Returns the replica that the kernel should kill if memory ran out now, or NULL. Scratch counts
- * too. While an app is being imported, the import should die before any replica with state. */
+/* Returns the replica that the kernel should kill if memory ran out now, or NULL. Per-request
+ * memory counts too. While an app is imported, the import should die before any replica with
+ * state. */
 struct plan_replica *pressure_find_oom_victim(struct plan *plan, bool is_importing,
                                               uint64_t now_ns);
 

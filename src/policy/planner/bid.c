@@ -14,7 +14,7 @@
 
 struct booking {
     struct bid bid;
-    const struct plan_deployment *caller; /* Who calls it, or NULL if it is the bidder. */
+    const struct plan_deployment *caller; /* The deployment's caller, or NULL for the bidder. */
     struct placement placement;
     struct preemption memory;
 };
@@ -74,7 +74,7 @@ static enum plan_why check_start(const struct bid *bid, uint64_t now_ns)
         return WHY_NOTHING;
     if (!deployment->is_measured)
         return WHY_UNMEASURED;
-    /* The first replica still waits for room, and a slower second must not take its place. */
+    /* Start no second replica while the first waits for room: it might take the first's place. */
     if (!plan_present(deployment))
         return WHY_AWAITING_EVICTION;
     if (bid->tier != BID_GROWTH)
@@ -105,9 +105,9 @@ static enum plan_why check_growth(const struct bids *bids, const struct plan_dep
 
 /* ---- Callees that must start too ---- */
 
-/* Adds bookings for the deployment and for its callees that have no replica, largest first, as
- * feasibility.h packs them. Returns NULL, or a callee that is unavailable: an earlier bid has yet
- * to start it, or is evicting it. */
+/* Lists the replicas that a bid needs: the deployment's, and one for each callee that has none,
+ * largest first, as feasibility.h packs them. Returns NULL, or a callee that is unavailable: an
+ * earlier bid has yet to start it, or is evicting it. */
 static const struct plan_deployment *gather(struct bids *bids, struct booking booking)
 {
     struct plan_deployment *deployment = booking.bid.deployment;
@@ -170,7 +170,8 @@ static struct amount host_need(struct capacity *capacity, const struct booking *
                                      : pool_need(&capacity->host, booking->bid.deployment);
 }
 
-/* Charges a booking to the pools. `now` and `later` are each 1 to take, -1 to give back, or 0. */
+/* Charges one replica's GPU and host room to the counts of what is free now, and free after
+ * evictions. `now` and `later` are each 1 to take, -1 to give back, or 0. */
 static void charge(struct capacity *capacity, const struct booking *booking, int now, int later)
 {
     CAPACITY_EACH_GPU (pool, capacity, booking->placement.gpu_mask) {
@@ -207,7 +208,7 @@ static enum plan_why find_room(struct capacity *capacity, struct booking *bookin
     return has_seat ? WHY_NO_HOST_MEMORY : WHY_NO_SEAT;
 }
 
-/* Adds the booking's turn to the time for which its GPUs are booked, for later bids to see. */
+/* Adds the time that this replica will hold its GPUs to their `booked_ns`, for later bids. */
 static void book_turn(struct capacity *capacity, const struct booking *booking, uint64_t delay_ns)
 {
     CAPACITY_EACH_GPU (pool, capacity, booking->placement.gpu_mask) {
@@ -217,7 +218,7 @@ static void book_turn(struct capacity *capacity, const struct booking *booking, 
     }
 }
 
-/* Reserves room for one booking. Returns why that fails, or WHY_NOTHING. */
+/* Reserves a seat and host memory for one replica. Returns why that fails, or WHY_NOTHING. */
 static enum plan_why book(struct bids *bids, struct booking *booking, enum reach reach)
 {
     struct capacity *capacity = &bids->capacity;
@@ -248,7 +249,7 @@ static enum plan_why book(struct bids *bids, struct booking *booking, enum reach
     return WHY_NOTHING;
 }
 
-/* Undoes the first `count` bookings, and lets all victims stay. */
+/* Releases the room of the bid's first `count` replicas, and cancels its planned evictions. */
 static void cancel(struct bids *bids, size_t count)
 {
     capacity_retract(&bids->capacity, 0);
@@ -258,7 +259,7 @@ static void cancel(struct bids *bids, size_t count)
     }
 }
 
-/* Books the bidder and its callees. Returns why that fails, or WHY_NOTHING. */
+/* Reserves room for the bidder and its callees. Returns why that fails, or WHY_NOTHING. */
 static struct plan_reason book_all(struct bids *bids, struct bid bid, enum reach reach)
 {
     bid.call_group = ++bids->capacity.plan->marks;
@@ -347,14 +348,14 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
         host_bytes += host_need(capacity, booking).bytes;
         charge(capacity, booking, -1, 0);
     }
-    /* Allow one backfill at a time. If they overlapped, the room might never be wholly free. */
+    /* Lend reserved room to one replica at a time, or it might never be wholly free. */
     for (size_t i = 0; i < capacity->victim_count; i++)
         allows_backfill &= !capacity->victims[i].replica->is_backfill;
     bool is_early = all.kind == PREEMPT_LATER;
     struct plan_reason wait = {is_early ? WHY_AWAITING_TURN : WHY_AWAITING_EVICTION,
                                evict_victims(capacity, bid, is_early)};
     is_ready &= host_bytes <= capacity->host.now.bytes || !host_bytes;
-    /* Later bids get host memory sooner from a parked replica than from these victims. */
+    /* Hide these victims' host memory from later bids: stopping a parked replica is faster. */
     if (all.kind > PREEMPT_IDLE && capacity->host.later.bytes > capacity->host.now.bytes)
         capacity->host.later.bytes = capacity->host.now.bytes;
 
@@ -370,7 +371,7 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
                                        allows_backfill * all.delay_ns);
             pool->is_awaited = true;
         }
-        if (bid->takes_stuck) /* Stuck victims may never leave, so count on nothing. */
+        if (bid->takes_stuck) /* Victims blocked on calls may never leave: assume no room. */
             continue;
         if (!deployment->assured || !deployment->wait.why)
             deployment->wait = is_ready ? (struct plan_reason){WHY_NOTHING} : wait;
@@ -385,8 +386,8 @@ static struct plan_reason carry_out(struct bids *bids, const struct bid *bid)
     return wait;
 }
 
-/* Returns whether a booking should wait for a protected replica instead of being refused. A canary
- * does not wait for a replica with state, since that protection never ends. */
+/* Returns whether the bid should wait for a replica that cannot be evicted, instead of being
+ * refused. A canary does not wait for a replica with state, since that protection never ends. */
 static bool awaits_protected(const struct bids *bids)
 {
     for (size_t i = 0; i < bids->booking_count; i++) {
@@ -444,7 +445,7 @@ static struct plan_reason handle_starvation(struct bids *bids, struct bid bid,
     return is_deadlock ? (struct plan_reason){WHY_DEADLOCK, caller} : failure;
 }
 
-/* Retries the bid with its largest booking kept off each GPU in turn, since that booking may have
+/* Retries the bid with its largest replica kept off each GPU in turn, since that replica may have
  * taken the only GPU on which the rest fit. */
 static bool book_avoiding_each_gpu(struct bids *bids, struct bid bid, enum reach reach)
 {
@@ -481,7 +482,7 @@ bool bid_submit(struct bids *bids, struct plan_deployment *deployment, enum bid_
     else if (tier == BID_STARVED && !failure.parked_mask && reach == REACH_ALL &&
              plan_awaits_room(failure.lack))
         failure = handle_starvation(bids, bid, failure);
-    /* A failed bid reserves nothing, so new callers could keep taking the room and get stuck. */
+    /* Hold back later bidders that make calls, or they could keep taking the room and blocking. */
     if (bids->has_stuck && !bids->overdue && pass == PASS_NORMAL && plan_awaits_room(failure.why) &&
         is_overdue && bids->has_granted)
         bids->overdue = deployment;

@@ -15,17 +15,17 @@ enum { BID_STEPS_MAX = 1600 };
 struct bids {
     struct capacity capacity;
     double busy_cpus;      /* CPUs declared by the replicas of deployments that have requests. */
-    size_t busy_count;     /* The number of those deployments. */
+    size_t busy_count;     /* The number of deployments counted in `busy_cpus`. */
     bool has_guesses;      /* A replica that may be impossible to evict is not measured yet. */
     bool has_parking;      /* A replica is parking, and can then be stopped for its host memory. */
-    bool has_stuck;        /* Some deployment `is_stuck`. */
+    bool has_stuck;        /* A running request awaits a callee that has no replica. */
     bool has_granted;      /* A bid has won, so a later one may fail only because of it. */
     bool has_side_effects; /* A winning bid may also have reserved room beyond its own GPUs. */
     /* A bidder that has waited `max_wait`. Later bidders that make calls get no seat. */
     const struct plan_deployment *overdue;
     size_t tier_steps[BID_NONE];
 
-    struct booking *bookings; /* The current bid's bookings, at most one for each deployment. */
+    struct booking *bookings; /* The replicas that this bid needs, one a deployment at most. */
     size_t booking_count;
 };
 

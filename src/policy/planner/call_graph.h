@@ -19,7 +19,7 @@ bool plan_is_busy(const struct plan_deployment *deployment, enum plan_busyness h
 /* Returns whether the deployment calls or is called. */
 bool plan_has_calls(const struct plan_deployment *deployment);
 
-/* Returns a declared caller that is busy in that way, or NULL. */
+/* Returns a declared caller for which plan_is_busy() holds, or NULL. */
 struct plan_deployment *plan_busy_caller(const struct plan_deployment *callee,
                                          enum plan_busyness how);
 

@@ -77,7 +77,7 @@ void capacity_init(struct capacity *capacity, struct plan *plan)
     capacity->victims = alloc_resize(NULL, plan->replica_count * sizeof *capacity->victims);
     capacity->victim_count = capacity->steps = 0;
 
-    /* Size each pool's array for all replicas. Most is never touched, so this beats counting. */
+    /* Size each `holders` array for all replicas. Most is never touched, so this beats counting. */
     open_pool(&capacity->host, NULL, plan->replica_count,
               (int64_t)plan->host_budget_bytes - (int64_t)plan->host_overhead_bytes);
     for (unsigned i = 0; i < plan->gpu_count; i++) {
@@ -218,8 +218,8 @@ static struct victim evaluate(struct capacity *capacity, const struct pool *pool
     return (struct victim){replica, cost, preemption_rank(cost, bid)};
 }
 
-/* Makes victims of the cheapest of the first `count` holders until `need` is free. The candidates
- * are kept above the top of the stack, which has space because none of them is on it yet. */
+/* Picks the cheapest of the pool's first `count` replicas to evict, until `need` is free. The
+ * candidates are kept above the top of `victims`, which has space because none is on it yet. */
 static void choose_cheapest(struct capacity *capacity, const struct pool *pool,
                             const struct bid *bid, struct amount need, size_t count)
 {
@@ -250,7 +250,7 @@ static void choose_cheapest(struct capacity *capacity, const struct pool *pool,
     }
 }
 
-/* Pops the victims that a later, larger one has made needless. Returns the cost of the rest. */
+/* Spares the victims that a later, larger one has made needless. Returns the cost of the rest. */
 static struct preemption release_needless(struct capacity *capacity, const struct pool *pool,
                                           size_t first, struct amount need)
 {

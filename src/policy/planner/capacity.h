@@ -16,20 +16,20 @@ struct traffic {
     double size;       /* The fraction of the GPU that the replicas take when awake. */
     double waiting;    /* Requests that wait now. */
     double rate;       /* Requests a second. */
-    double blocking_s; /* How long they would keep another deployment's request waiting. */
+    double blocking_s; /* How long these replicas would delay another deployment's request. */
 };
 
 struct pool {
     const struct plan_gpu *gpu; /* NULL for the host. */
     struct amount now, later;
     struct amount unpinned;        /* The whole pool, less what pinned replicas hold. */
-    struct plan_replica **holders; /* Replicas here. The first `leaving_count` are not present. */
+    struct plan_replica **holders; /* Parked and leaving ones come first: `leaving_count`. */
     size_t holder_count, leaving_count;
     struct traffic residents;
     bool is_awaited;    /* A bid is waiting for room here. */
-    uint64_t empty_ns;  /* How long others may borrow the free room before that bid needs it. */
+    uint64_t empty_ns;  /* How long others may borrow free room before a waiting bid needs it. */
     uint64_t clear_ns;  /* How long the victims chosen so far will take to leave. */
-    uint64_t booked_ns; /* How long the bids so far will take to have their turns here. */
+    uint64_t booked_ns; /* How long until all bids so far have had their turns on this GPU. */
 };
 
 struct victim {
@@ -51,7 +51,7 @@ struct capacity {
 /* Whose room a search may use: nobody's, that of parked and leaving replicas, or anyone's. */
 enum reach { REACH_FREE, REACH_LEAVING, REACH_ALL };
 
-/* Counts the pools, and resets the plan's scratch fields. */
+/* Computes the free room of each GPU and the host, and resets the plan's per-run fields. */
 void capacity_init(struct capacity *capacity, struct plan *plan);
 void capacity_fini(struct capacity *capacity);
 
@@ -86,13 +86,13 @@ static inline void amount_add(struct amount *to, struct amount amount, int sign)
         for (struct pool *item = &(capacity)->gpus[__builtin_ctzll(rest_)]; item; item = NULL)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Sets a replica's fate, and updates the pools. Call it before the replica's state changes. A
- * replica that may not be stopped has to be parked, so FATE_LOSES_SEAT also charges the host for
- * its checkpoint. */
+/* Records whether a replica stays or is evicted, and updates the free room. Call it before the
+ * replica's state changes. A replica that may not be stopped has to be parked, so FATE_LOSES_SEAT
+ * also charges the host for its checkpoint. */
 void capacity_set_fate(struct capacity *capacity, struct plan_replica *replica,
                        enum plan_fate fate);
 
-/* Both act on the host's `now` and `later` counts. What is free is the lesser of the two. */
+/* Take, and read, free host memory. What is free is the lesser of `host.now` and `host.later`. */
 void capacity_charge_host(struct capacity *capacity, int64_t bytes);
 int64_t capacity_free_host_bytes(const struct capacity *capacity);
 
@@ -104,5 +104,5 @@ bool capacity_may_drop(const struct plan_replica *replica);
 struct preemption capacity_search(struct capacity *capacity, const struct pool *pool,
                                   const struct bid *bid, struct amount need, enum reach reach);
 
-/* Pops all but the first `count` victims, and lets them stay. */
+/* Cancels the planned eviction of all but the first `count` victims. */
 void capacity_retract(struct capacity *capacity, size_t count);

@@ -24,5 +24,5 @@ uint64_t cost_remaining_ns(const struct plan_replica *replica, uint64_t now_ns);
 /* Returns how long one replica would keep its room in order to serve the waiting requests. */
 uint64_t cost_turn_ns(const struct plan_deployment *deployment);
 
-/* Returns how long its requests would wait, in sum, if it had no replica for `span_ns`. */
+/* Returns the total wait of a deployment's requests, if it had no replica for `span_ns`. */
 double cost_absence_ns(const struct plan_deployment *deployment, uint64_t span_ns);

@@ -73,7 +73,8 @@ static bool dip_counts(const struct demand *demand, uint32_t replicas, uint64_t 
            now_ns - demand->excess_ns > demand->scaling->look_back_ns;
 }
 
-/* `gap_ns` is doubled because the geometric mean of random gaps is about half of their mean. */
+/* Returns requests a second. `gap_ns` is doubled because it is a geometric mean, which for random
+ * gaps is about half of the arithmetic one. */
 double demand_rate(const struct demand *demand)
 {
     bool is_known = demand->gap_ns > 0 || (demand->waiting > 1 && demand->run_ns > 0);
@@ -99,7 +100,7 @@ static void record_gap(struct demand *demand, uint64_t now_ns)
 void demand_observe(struct demand *demand, uint32_t waiting, uint32_t running, uint32_t replicas,
                     uint64_t now_ns)
 {
-    /* The old counts held until now. */
+    /* Account for the time since the last call, using the previous request counts. */
     double elapsed_ns = (double)(now_ns - demand->observed_ns);
     double half_look_ns = (double)demand->scaling->look_back_ns / 2;
     uint32_t wanted = demand_wanted(demand);

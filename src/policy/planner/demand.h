@@ -19,10 +19,10 @@ struct demand {
 
     double slots;     /* Requests that each replica was running when others last had to wait. */
     double gap_ns;    /* The usual length of a period with no request, or 0 until known. */
-    uint64_t used_ns; /* When it last had a request, or 0. */
+    uint64_t used_ns; /* When the deployment last had a request, or 0. */
 
     uint64_t excess_since_ns; /* Since when it has wanted more replicas than it has, or NEVER. */
-    uint64_t excess_ns;       /* When it last wanted more. */
+    uint64_t excess_ns;       /* When the deployment last wanted more replicas. */
     uint64_t *needed_ns;      /* For each count, when it last wanted exactly that many replicas. */
     uint32_t most_needed;
 };

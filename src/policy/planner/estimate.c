@@ -4,7 +4,7 @@
 
 static const struct peak_window host_window_ns = {SECONDS(5), SECONDS(120)};
 
-/* The GPU peak decays with requests, not time, since too low a figure makes requests fail. */
+/* The GPU high-water mark decays with requests, not time: too low a figure makes requests fail. */
 static const struct peak_window gpu_window_requests = {100, 10000};
 
 #define FALL_MIN_BYTES MIB(16) /* A smaller fall makes no real room for more replicas. */
@@ -47,7 +47,8 @@ struct growth {
     bool has_warm, has_long_request;
 };
 
-/* Also updates the loaded size from the newest replica, whose template may have preloaded more. */
+/* Returns the most that any replica has grown since it loaded. Also updates the loaded size from
+ * the newest replica, whose template may have preloaded more. */
 static struct growth find_growth(struct plan_deployment *deployment, uint64_t now_ns)
 {
     struct growth most = {0};

@@ -35,10 +35,10 @@ struct estimate {
     uint64_t kept_bytes;      /* The last measured growth that outlasted requests. */
     uint64_t held_gpu_bytes;  /* The last measured GPU memory of a replica. */
     bool has_fallen;          /* The host estimate has fallen, and no request has ended since. */
-    uint64_t fallen_requests; /* The count of ended requests when it fell. */
+    uint64_t fallen_requests; /* The count of ended requests when `has_fallen` was set. */
 };
 
-/* Records a size, and returns the current mark, which is never below `bytes`. */
+/* Records a size, and returns the decaying high-water mark, which is never below `bytes`. */
 uint64_t peak_record(struct peak *peak, uint64_t bytes, uint64_t now, struct peak_window window);
 
 /* Sets the deployment's `host_bytes`, `gpu_bytes` and `is_warm`, before each run. `requests` is how

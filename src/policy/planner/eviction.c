@@ -62,7 +62,7 @@ void evict_unloading(struct plan_deployment *deployment, bool must_serve)
     LIST_EACH (replica, &deployment->replicas, struct plan_replica, link) {
         if (replica->state == PLAN_STOPPING)
             continue;
-        replica->may_reopen = false; /* A drain for a park ends here. */
+        replica->may_reopen = false; /* The drain can no longer be cancelled. */
         leave(replica, PLAN_STOP, (struct plan_reason){WHY_UPDATED, deployment});
     }
 }
@@ -252,9 +252,9 @@ static void evict(struct capacity *capacity, struct plan_replica *replica,
         deployment->wait = (struct plan_reason){WHY_AWAITING_TURN, reason.other};
 }
 
-/* Evicts the callers of a victim, topmost first, since a callee is not evicted while callers on a
- * seat run requests. Once `callee` has been evicted (`has_gone`), undeclared callers that await it
- * go too, or their calls would bring it back. */
+/* Evicts the callers of a victim, outermost first, since a callee is not evicted while callers that
+ * hold a GPU run requests. Once `callee` has been evicted (`has_gone`), undeclared callers that
+ * await it go too, or their calls would bring it back. */
 static void evict_callers(struct capacity *capacity, const struct plan_deployment *callee,
                           bool has_gone, const struct bid *bid)
 {
@@ -301,7 +301,8 @@ const struct plan_deployment *evict_victims(struct capacity *capacity, const str
         if (are_all_due && victim->cost.why == WHY_EVICTING_CALLEE)
             evict_callers(capacity, victim->replica->deployment, false, bid);
     }
-    /* Stuck victims may never leave, so no other bid may count on their room. */
+    /* Victims that are blocked on calls may never leave, so no other bid may count on their
+     * room. */
     for (size_t i = 0; bid->takes_stuck && i < capacity->victim_count; i++)
         capacity_set_fate(capacity, capacity->victims[i].replica, FATE_STAYS);
     capacity->victim_count = 0;

@@ -22,7 +22,7 @@ struct footprint_reading {
 };
 
 struct footprint {
-    /* The inputs, which plan.h fills in. */
+    /* Inputs, set by the event functions of plan.h. */
     uint64_t started, answered; /* Counts of requests. */
     uint64_t busy_since_ns;     /* When the oldest running work began, or 0. */
     uint64_t loaded_bytes;      /* Private memory just after loading. */
@@ -30,16 +30,16 @@ struct footprint {
     bool is_first;              /* The replica started before its deployment was measured. */
 
     uint64_t own_bytes;    /* Private memory now. */
-    uint64_t kept_bytes;   /* `own_bytes` less scratch. */
+    uint64_t kept_bytes;   /* `own_bytes` less what running requests will free. */
     uint64_t normal_bytes; /* `kept_bytes` less leaks. */
     bool is_seen;          /* footprint_observe() has been called. */
-    uint64_t seen_ns;      /* When it was first called. */
+    uint64_t seen_ns;      /* When footprint_observe() was first called. */
     bool is_warm;          /* The replica has been measured after real work. */
     uint64_t rose_ns;      /* When `own_bytes` last rose by a mebibyte, or 0. */
     uint64_t grew_ns;      /* When `kept_bytes` last passed its record by a mebibyte, or 0. */
     bool is_too_large;     /* The replica has been stopped for outgrowing the budget. */
 
-    /* See admission.h. */
+    /* Whether host memory lets the replica take requests. See admission.h. */
     bool is_admitted, is_paused;
     bool is_unreserved; /* The plan reserves only its present size, and no room to grow. */
 
@@ -52,7 +52,7 @@ struct footprint {
     uint64_t record_bytes;               /* `kept_bytes` at `grew_ns`. */
     uint64_t low_bytes;                  /* The lowest `own_bytes` since `rose_ns`. */
     uint64_t warm_bytes;                 /* The lowest `own_bytes` since it was warm. */
-    uint64_t pending_bytes, pending_ns;  /* A reading that is kept if it outlasts its work. */
+    uint64_t pending_bytes, pending_ns;  /* Becomes `kept_bytes` if it outlasts its requests. */
     uint64_t risen_bytes, risen_started; /* `kept_bytes` and `started` at the last rise. */
     unsigned rises;
 };

@@ -23,5 +23,5 @@ double grouping_mean_size(const struct grouping *grouping);
 /* Returns the size of the next process to start, given how many full ones there are. */
 uint32_t grouping_next_size(const struct grouping *grouping, uint32_t full_count);
 
-/* Returns how many replicas that many processes hold, if the full ones are started first. */
+/* Returns how many replicas `processes` processes hold, if the full ones are started first. */
 uint32_t grouping_count_replicas(const struct grouping *grouping, uint32_t processes);

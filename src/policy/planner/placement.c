@@ -79,15 +79,15 @@ static double sharing_ns(const struct search *search, const struct placement *pl
            (startup_wait_s + turns_s * horizon_s);
 }
 
-/* Adds a GPU to the placement. Its victims stay on the stack, since what a deployment loses on one
- * GPU changes what it may lose on the next. */
+/* Adds a GPU to the placement. The replicas to evict stay in `capacity->victims`, since what a
+ * deployment loses on one GPU changes what it may lose on the next. */
 static void add_gpu(const struct search *search, struct placement *placement, unsigned index)
 {
     const struct plan_deployment *deployment = search->bid->deployment;
     const struct pool *pool = &search->capacity->gpus[index];
     bool is_starved = search->bid->tier == BID_STARVED;
-    /* No optimism on an awaited GPU: once started, the replica counts at its full guessed size,
-     * which would delay the bid that waits. */
+    /* If another bid waits for this GPU, require the full guessed size. The replica counts at that
+     * size once started, which would delay the waiting bid. */
     struct amount need = pool->is_awaited ? pool_need(pool, deployment)
                                           : placement_need(placement, pool, deployment);
     struct preemption cost = {PREEMPT_FREE};
@@ -122,7 +122,7 @@ static struct preemption total(const struct placement *placement)
     return cost;
 }
 
-/* Places `parked`, or a new replica, on the cheapest `allowed` GPUs, and pushes the victims. */
+/* Places `parked`, or a new replica, on the cheapest `allowed` GPUs, and records whom to evict. */
 static struct placement place(const struct search *search, struct plan_replica *parked,
                               uint64_t allowed)
 {
@@ -156,7 +156,7 @@ static struct placement place(const struct search *search, struct plan_replica *
     return placement;
 }
 
-/* Replaces `best` if this option is cheaper. It leaves no victims on the stack. */
+/* Replaces `best` if waking `parked` (or a start, if NULL) is cheaper. Records no evictions. */
 static void consider(const struct search *search, struct plan_replica *parked, uint64_t allowed,
                      struct placement *best)
 {

@@ -24,12 +24,12 @@ struct placement {
 
 struct placement_options {
     bool may_start;     /* A new process is an option. */
-    bool is_optimistic; /* If the size is unknown, reserve little, since other bookings follow. */
+    bool is_optimistic; /* If the size is unknown, reserve little: more replicas follow. */
     enum reach reach;
     uint64_t avoided_mask; /* GPUs that may not be used. */
 };
 
-/* Returns the cheapest placement, and leaves its victims on the stack. */
+/* Returns the cheapest placement, and adds the replicas to evict to `capacity->victims`. */
 struct placement placement_choose(struct capacity *capacity, const struct bid *bid,
                                   struct placement_options options);
 

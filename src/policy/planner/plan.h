@@ -30,7 +30,7 @@ struct plan_deployment *plan_add_deployment(struct plan *plan, const char *name,
                                             uint64_t now_ns);
 void plan_adopt_deployment(struct plan_deployment *deployment, void *owner, uint64_t gpu_hint);
 
-/* The deployment must have no replica. Linear. */
+/* Frees a deployment, which must have no replica. Linear in the number of deployments. */
 void plan_remove_deployment(struct plan_deployment *deployment);
 
 /* Applies the settings that do not change the size of a seat, and forgets past failures. */
@@ -55,7 +55,7 @@ enum plan_rollout {
     ROLLOUT_CANARY,   /* A new version needs a replica, request or not, until one has started. */
     ROLLOUT_OUTGOING, /* A canary takes this old version's room before any neighbour's. */
     ROLLOUT_ACTIVE,   /* The deployment is no longer a canary, or outgoing. */
-    ROLLOUT_RETIRED,  /* The same, and it loses its minimum, since it only finishes requests. */
+    ROLLOUT_RETIRED,  /* As ROLLOUT_ACTIVE, with no minimum: it only finishes requests. */
 
     ROLLOUT_UNLOAD,  /* All replicas are to stop, so that the next version can be imported. */
     ROLLOUT_SUSPEND, /* No replica may start or wake. Eviction by a canary also causes this. */
@@ -92,7 +92,7 @@ struct plan_call *plan_add_call(struct plan_deployment *caller, struct plan_depl
 struct plan_call *plan_on_call(struct plan_deployment *caller, struct plan_deployment *callee,
                                bool *must_plan);
 
-/* Undoes that count, even if the caller and its edge have gone. There is no need to plan. */
+/* Undoes plan_on_call(), even if the caller and its edge have gone. There is no need to plan. */
 void plan_on_call_ended(struct plan_deployment *callee, const struct plan_call *call);
 
 /* ---- A replica's states ---- */
@@ -100,7 +100,7 @@ void plan_on_call_ended(struct plan_deployment *callee, const struct plan_call *
 /* Sets the `owner` of the replica that a PLAN_START action has made. */
 void plan_adopt_replica(struct plan_replica *replica, void *owner);
 
-/* In both of these, `took_ns` is the length of the start, wake or park, without any drain. */
+/* Record the end of a start, wake or park. `took_ns` is its length, without any drain. */
 void plan_on_awake(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
 void plan_on_parked(struct plan_replica *replica, uint64_t took_ns, uint64_t now_ns);
 
@@ -137,7 +137,7 @@ void plan_on_activity(struct plan_replica *replica, struct plan_activity activit
 /* Records that a replica is busy with no request, and has been since `since_ns` at least. */
 void plan_on_background_work(struct plan_replica *replica, uint64_t since_ns);
 
-/* Records the end of background work. If that is only assumed, later work counts as the same. */
+/* Records the end of background work. If `is_assumed`, later work keeps the same start time. */
 void plan_on_quiet(struct plan_replica *replica, bool is_assumed);
 
 /* ---- Memory ---- */

@@ -9,7 +9,7 @@
 
 #include <stdlib.h>
 
-/* A waiting deployment is replanned this often in one swap time, since more would gain nothing. */
+/* Runs of the planner for a waiting deployment, in the time of one swap. More gain nothing. */
 enum { TICKS_PER_SWAP = 16 };
 
 #define SLOW_TICK_NS SECONDS(1) /* The period when no request is waiting. */
@@ -134,7 +134,7 @@ static void take_bids(struct bids *bids)
         struct plan_deployment *deployment = heap->deployment;
         bool is_first_try = heap->tier == BID_GROWTH && !(heap->rank & NORMAL_PASS_BIT);
 
-        /* The tier changes if an earlier bid has evicted it, or has started it as a callee. */
+        /* Re-rank if an earlier bid evicted the deployment or started it, or if this bid wins. */
         if (tier_of(deployment) != heap->tier ||
             bid_submit(bids, deployment, heap->tier, is_first_try ? PASS_WAKE_FIRST : PASS_NORMAL))
             *heap = bidder_for(deployment, heap->position);

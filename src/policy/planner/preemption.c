@@ -4,10 +4,10 @@
 
 #include <math.h>
 
-/* A turn lasts a few swap times, so that most time goes on work. A backlog can extend it. */
+/* A turn on a shared GPU lasts a few swap times, so most goes on work. A backlog can extend it. */
 enum { TURN_SWAPS = 4, BACKLOG_SWAPS = 8 };
 
-/* A seat changes hands between equal holders only if one queue is this many times the other. */
+/* A seat moves between equally served deployments only if one queue is this many times longer. */
 enum { LOPSIDED = 4 };
 
 #define MEASURING_MAX_NS SECONDS(10)
@@ -44,7 +44,7 @@ static double missed_ns(const struct plan_deployment *deployment, uint64_t span_
     return cost_absence_ns(deployment, span_ns) * demand_activity(&deployment->demand, now_ns);
 }
 
-/* A deployment's first parked replica saves a load and its ninth hardly does, hence the cube. */
+/* Divides by the cube of the parked count: the first copy saves a load, the ninth hardly does. */
 double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns)
 {
     const struct plan_deployment *deployment = replica->deployment;
@@ -61,7 +61,7 @@ static double backlog_ns(const struct plan_deployment *deployment, uint32_t repl
     return deployment->demand.waiting * deployment->demand.run_ns / fmax(replicas, 1);
 }
 
-/* Counts the staying replicas that could stand in for this one, itself included. */
+/* Counts the replicas, not chosen for eviction, that could stand in for this one, and itself. */
 static uint32_t count_alike(const struct plan_replica *replica)
 {
     const struct plan_deployment *holder = replica->deployment;
@@ -105,17 +105,18 @@ static uint64_t grace_ns(const struct plan_deployment *holder, const struct bid 
 {
     uint64_t swap_ns = cost_swap_ns(holder), short_ns = units_min(swap_ns / 8, PLAN_IDLE_NS);
 
-    /* A starved bidder waits only if the holder's client sends again as soon as it is answered. */
+    /* A bidder with no replica waits only if the holder's client resends as soon as answered. */
     if (bid->tier == BID_STARVED)
         return 2 * holder->demand.gap_ns < (double)short_ns ? short_ns : 0;
-    /* An idle lender takes its seat back only once the borrower seems to have finished. */
+    /* An idle deployment regains its minimum only once the seat's user seems to have finished. */
     if (bid->tier == BID_MINIMUM && !bid->deployment->demand.waiting)
         return TURN_SWAPS * swap_ns;
     return units_min(swap_ns / 2, PLAN_IDLE_NS);
 }
 
-/* `max_wait` cuts a turn short, but never to less than one swap. Requests that waited for the turn
- * may extend it to twice their wait, since otherwise their queue could grow for ever. */
+/* Returns when the holder's turn on the GPU ends. `max_wait` cuts it short, but not below one swap.
+ * Requests that waited for it may extend it to twice their wait, or their queue could grow for
+ * ever. */
 uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
                                  const struct bid *bid)
 {
@@ -232,7 +233,8 @@ bool preemption_is_needed_by(const struct plan_replica *replica, const struct bi
            (holder->mark == bid->call_group && count_alike(replica) <= 1);
 }
 
-/* Returns whether the bidder needs the replica, or may not borrow from its holder's minimum. */
+/* Returns whether the replica is spared: the bidder depends on it, or it is part of a minimum that
+ * this bid may not borrow from. */
 static bool is_off_limits(const struct plan_replica *replica, const struct bid *bid)
 {
     const struct plan_deployment *holder = replica->deployment;
@@ -251,7 +253,7 @@ bool preemption_is_stuck(const struct plan_replica *replica)
 
     if (holder->is_stuck && replica->running)
         return true;
-    /* A stuck caller's callee keeps its last replica for as long as that caller runs. */
+    /* A callee's last replica cannot leave while its caller is blocked on another callee. */
     LIST_EACH (call, &holder->callers, struct plan_call, of_callee)
         if (call->is_declared && call->caller->is_stuck &&
             plan_is_busy(call->caller, BUSY_ON_A_SEAT))

@@ -16,7 +16,7 @@ enum bid_tier {
 
 /* Two kinds of bid get an early try. If that fails, they bid again in the normal pass. */
 enum bid_pass {
-    PASS_UNBLOCK_DRAIN, /* A starved callee that a draining replica awaits goes before all. */
+    PASS_UNBLOCK_DRAIN, /* First: a callee with no replica that a draining caller awaits. */
     PASS_WAKE_FIRST,    /* Growth wakes parked replicas first, since a load idles its seat. */
     PASS_NORMAL,
 };
@@ -27,7 +27,7 @@ struct bid {
     enum bid_tier tier;
     uint64_t since_ns;     /* When a starved deployment began to wait. */
     uint64_t call_group;   /* The `mark` of the callers and callees that the bidder depends on. */
-    uint64_t avoided_mask; /* GPUs that the largest booking must leave to the others. */
+    uint64_t avoided_mask; /* GPUs that the bid's largest replica must leave to the others. */
     enum bid_pass pass;
     bool takes_stuck; /* Replicas that cannot drain (preemption_is_stuck) may be victims too. */
 };
@@ -84,7 +84,7 @@ bool preemption_is_needed_by(const struct plan_replica *replica, const struct bi
 /* Returns whether the replica cannot drain until some callee that has no replica gets one. */
 bool preemption_is_stuck(const struct plan_replica *replica);
 
-/* Returns how much of the machine one replica takes, in shares. Fairness is measured in this. */
+/* Returns one replica's size for fair sharing. PLAN_WHOLE is one GPU, or all host memory. */
 uint64_t preemption_weight(const struct plan_deployment *deployment, bool for_host);
 
 /* Combines two preemptions that are both needed. */

@@ -17,7 +17,7 @@ bool protection_must_keep(const struct plan_replica *replica);
 
 bool protection_has_long_stream(const struct plan_replica *replica, uint64_t now_ns);
 
-/* Returns whether the replica must be kept, or has a long stream. */
+/* Returns whether the replica has state, background work or a long stream. */
 bool protection_forbids_stop(const struct plan_replica *replica, uint64_t now_ns);
 
 /* Returns whether a draining replica is being recycled, and another is there to take requests. */

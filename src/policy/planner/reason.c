@@ -167,7 +167,7 @@ bool reason_names_blocker(const struct plan_deployment *deployment, struct plan_
         return false;
     if (blocker.protection == PROTECTED_UNPARKABLE && !plan->can_park && !*plan->no_parking_reason)
         return false;
-    /* Do not advise `evictable` for a bidder that has a replica: a fixed count lends it nothing. */
+    /* Do not advise `evictable` if the bidder has a replica: a fixed count would not shrink. */
     return blocker.protection == PROTECTED_STREAM || !plan_present(deployment) || reason.other ||
            blocker.holder->counts[PLAN_PARKED];
 }

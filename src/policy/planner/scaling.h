@@ -22,7 +22,7 @@ struct scaling {
     uint64_t parked_ns;                    /* How long an unused parked replica is kept. */
     uint64_t look_back_ns;
     enum scaling_aggregation aggregation;
-    double up_factor, down_factor; /* How much of the gap one step closes. */
+    double up_factor, down_factor; /* A step's part of the gap to the wanted replica count. */
 };
 
 /* Returns the default settings for a deployment that gives only a minimum and a maximum. */

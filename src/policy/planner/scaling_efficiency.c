@@ -37,8 +37,7 @@ static void review(struct scaling_efficiency *efficiency)
     double rate = efficiency_rate(&efficiency->present);
     bool has_changed = efficiency->reviewed_rate > 0 &&
                        fabs(rate / efficiency->reviewed_rate - 1) > WORKLOAD_CHANGE;
-    /* Measure a first flat result again: requests may have become heavier just as the count rose.
-     */
+    /* Recheck a first "no gain": requests may have become heavier just as the count rose. */
     bool must_retry = efficiency_is_flat(efficiency) && !efficiency->was_retried;
 
     if (has_changed || has_stepped(efficiency))

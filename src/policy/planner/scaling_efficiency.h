@@ -19,8 +19,8 @@ struct scaling_efficiency {
     double reviewed_rate;    /* The rate of `present` when it was last reviewed, or 0. */
     uint64_t observed_ns;
     bool is_saturated;
-    bool was_flat;    /* The last result, which stands until `present` has enough data. */
-    bool was_retried; /* The last flat result was discarded, so the next one is believed. */
+    bool was_flat;    /* The last verdict was "no gain". It stands until there is new data. */
+    bool was_retried; /* One "no gain" verdict was discarded, so the next is believed. */
 };
 
 /* Records the count of awake replicas, and whether requests are waiting. O(1). */

@@ -211,9 +211,9 @@ struct plan_deployment {
     /* The deployment's part in an update. See enum plan_rollout. */
     bool is_canary, is_outgoing, is_unloading, is_suspended;
 
-    /* The settings in force. An update may make them differ from `resources`, which it leaves. */
+    /* The settings in force. An update may override them, while `resources` keeps the originals. */
     uint32_t min_replicas;
-    uint32_t launch_replicas; /* The minimum until `has_launched`. */
+    uint32_t launch_replicas; /* The minimum replica count until `has_launched`. */
     bool is_pinned, cuts_streams;
 
     /* Measurements, each 0 until it is known. */
@@ -223,7 +223,7 @@ struct plan_deployment {
     struct estimate estimate;
     uint64_t loading_extra_bytes; /* Host memory that a constructor takes and then frees. */
     uint64_t failed_gpu_bytes;    /* What to try next, after a constructor ran out of GPU memory. */
-    uint64_t overflow_gpu_bytes;  /* A floor for `gpu_bytes`, after a request ran out. */
+    uint64_t overflow_gpu_bytes;  /* A floor for `gpu_bytes`, after an out-of-memory request. */
     uint64_t start_ns, park_ns, wake_ns;
     struct demand demand;
     struct scaling_efficiency efficiency;
@@ -239,8 +239,7 @@ struct plan_deployment {
     struct plan_reason wait;     /* Why it has fewer replicas than it wants. */
     struct plan_blocker blocker; /* The protected replica behind that wait, if any. */
     bool has_paused_work;        /* A replica was parked in the middle of background work. */
-    bool has_long_stream; /* An awake replica has a long stream. Long streams, which cancel a drain.
-                             See protection.h. */
+    bool has_long_stream; /* An awake replica has a stream old enough to cancel a drain. */
     bool is_immovable;    /* A replica can be neither parked nor stopped. */
     bool is_polled;       /* The planner runs on a timer, because requests here wait. */
     bool is_next_victim;  /* A bidder gets this deployment's room once it is idle. */
@@ -281,7 +280,7 @@ struct plan {
     struct plan_gpu gpus[PLAN_GPUS_MAX];
     unsigned gpu_count;
     bool can_park;
-    char no_parking_reason[200]; /* Empty while that is not yet known. */
+    char no_parking_reason[200]; /* Why parking is impossible. Empty until known. */
     double cores;
     uint64_t host_budget_bytes;
     uint64_t host_overhead_bytes; /* The part of the budget that replicas may not use. */
@@ -310,7 +309,8 @@ static inline uint64_t plan_usable_bytes(const struct plan_gpu *gpu)
     return units_less(gpu->total_bytes, gpu->foreign_bytes);
 }
 
-/* Returns the GPUs that are unresponsive but not lost. A replica that left one could not return. */
+/* Returns the GPUs whose driver hangs but that still have memory. An evicted replica could not
+ * return to them. */
 uint64_t plan_unresponsive_mask(const struct plan *plan);
 
 /* Returns the host memory that is left once each replica has its plan_host_bytes(). Linear. */
@@ -404,7 +404,7 @@ uint64_t plan_host_bytes(const struct plan_replica *replica);
 
 /* ---- The planner's own moves. Others report events through plan.h. ---- */
 
-/* Begin a run, add an action to it, and bring its `again_ns` forward. */
+/* These three begin a planner run, add an action to it, and ask for the next run by `by_ns`. */
 void plan_begin_run(struct plan *plan, uint64_t now_ns);
 void plan_act(enum plan_verb verb, struct plan_deployment *deployment, struct plan_replica *replica,
               struct plan_reason reason);

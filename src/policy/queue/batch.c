@@ -11,7 +11,7 @@
 #define COST_DECAY 0.95 /* Each new batch multiplies the weight of older ones by this. */
 #define SPREAD_MIN 0.2  /* A slope is fitted only if work varies by this part of its mean. */
 
-/* Lingering ends after 1/8 of the fixed cost with no arrival, or after 1/2 of it in all. */
+/* The wait for more calls ends after 1/8 of a batch's fixed cost with no arrival, or 1/2 in all. */
 enum { PAUSE_DIVISOR = 8, LINGER_DIVISOR = 2 };
 #define LINGER_MAX_NS MS(250)
 enum { BACKOFF_MAX = 32 };
@@ -97,8 +97,8 @@ uint64_t batch_due_ns(struct batcher *batcher, uint64_t now_ns)
     return due_ns;
 }
 
-/* Backs off if lingering did not pay. Each call that arrived meanwhile saved a batch's fixed cost,
- * and each that was already waiting lost the time. */
+/* Waits for more calls less often if the last wait did not pay. Each call that arrived meanwhile
+ * saved a batch's fixed cost, and each that was already waiting lost the time. */
 static void review_lingering(struct batcher *batcher, uint64_t now_ns)
 {
     if (!batcher->lingering_ns) {
@@ -217,7 +217,7 @@ static void measure(struct batch_cost *cost, double work, double took_ns)
         cost->fixed_ns = fmax(cost->mean_ns - cost->unit_ns * cost->mean_work, 0);
         cost->is_known = true;
     }
-    /* With no slope yet, assume that size is free. Lingering will soon bring other sizes. */
+    /* Until the fit has a slope, count all time as fixed. Waiting will soon bring other sizes. */
     cost->fixed_ns = cost->is_known ? fmin(cost->fixed_ns, cost->mean_ns) : cost->mean_ns;
 }
 

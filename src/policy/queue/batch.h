@@ -58,20 +58,20 @@ struct batcher {
     struct batch_cost cost;
     uint64_t work_max; /* The limit on work since memory ran out, or 0. */
     uint64_t work_max_ends_ns;
-    unsigned successes; /* Batches that have succeeded since then. */
+    unsigned successes; /* Batches that have succeeded since memory ran out. */
 
     uint64_t ended_ns;       /* When the last batch ended. */
-    size_t callers;          /* How many callers there were then, answered or waiting. */
-    uint64_t lingering_ns;   /* When it began to linger for them, or 0. */
-    size_t lingering_count;  /* How many calls were waiting then. */
-    unsigned skips, backoff; /* Batches left without lingering, and how many after the next miss. */
+    size_t callers;          /* Callers at `ended_ns`, answered or waiting. */
+    uint64_t lingering_ns;   /* When the wait for more calls began, or 0. */
+    size_t lingering_count;  /* How many calls were waiting at `lingering_ns`. */
+    unsigned skips, backoff; /* Batches left to start at once; and how many after a vain wait. */
 };
 
 void batch_fini(struct batcher *batcher);
 
 void batch_add(struct batcher *batcher, struct batch_call call);
 
-/* Does nothing unless the call is waiting. O(waiting). */
+/* Removes the call if it is still waiting. O(waiting). */
 void batch_cancel(struct batcher *batcher, uint64_t id);
 
 static inline bool batch_is_full(const struct batcher *batcher)

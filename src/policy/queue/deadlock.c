@@ -5,7 +5,7 @@ struct graph {
     struct deadlock_pool *pools, *pools_end;
 };
 
-/* Counts in each pool the jobs that are still suspected and are running, or are waiting. */
+/* Sets each pool's `count` to its possibly deadlocked jobs whose state matches `is_running`. */
 static void count_suspects(struct graph graph, bool is_running)
 {
     for (struct deadlock_pool *pool = graph.pools; pool < graph.pools_end; pool++)

@@ -40,7 +40,7 @@ static void wait_again(struct queue *queue, struct job *job)
     list_insert_before(at, &job->in_lane);
 }
 
-/* Links the job by its list at `offset`. O(1), unless the job comes from another queue. */
+/* Inserts the job in arrival order, by its link at `offset`. O(1), unless from another queue. */
 static void insert_by_age(struct list *head, struct job *job, size_t offset)
 {
     struct list *at = head;
