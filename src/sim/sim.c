@@ -12,7 +12,7 @@ static void end_request(struct sim_request *request, enum sim_ending ending);
 
 /* ---- Replicas ---- */
 
-/* Returns what to add to a total as `part` is taken or given back. It wraps round to subtract. */
+/* Returns +`amount` if the flag `part` was gained, -`amount` (wrapped) if it was lost, or 0. */
 static uint64_t change_in(unsigned part, unsigned before, unsigned after, uint64_t amount)
 {
     return (after & part ? amount : 0) - (before & part ? amount : 0);
@@ -263,7 +263,8 @@ static void end_load(struct sim_replica *replica)
     abort_replica(replica);
 }
 
-/* A replica that must be kept survives a failed park, and waits for room to wake in. */
+/* Handles a failed park or wake. A replica with state or background work survives a failed park,
+ * and stays parked if it had no room to wake. */
 static void fail_change(struct sim_replica *replica)
 {
     struct plan_replica *planned = replica->planned;
@@ -369,7 +370,7 @@ static void run_planner(struct sim *sim)
         else if (action->verb == PLAN_PARK || action->verb == PLAN_STOP)
             leave_if_drained(action->replica->owner);
     }
-    /* Refusals come last, since they end requests on callers that must have moved first. */
+    /* Refuse last: that also ends callers' requests, whose replicas' actions must be done first. */
     for (size_t i = 0; i < actions->count; i++) {
         enum plan_verb verb = actions->items[i].verb;
         struct sim_deployment *deployment = actions->items[i].deployment->owner;

@@ -26,7 +26,7 @@ struct sim_model {
 struct sim_deployment {
     struct sim *sim;
     struct plan_deployment *planned;
-    size_t index; /* The position in the order of adding. */
+    size_t index; /* The number of deployments added before this one. */
     struct sim_model model;
     struct sim_deployment *calls[SIM_CALLS_MAX];
     unsigned call_count;
@@ -39,7 +39,7 @@ enum { SIM_PROCESS = 1, SIM_SEAT = 2, SIM_ON_DEVICE = 4, SIM_ON_HOST = 8 };
 
 struct sim_replica {
     struct sim_deployment *deployment;
-    struct plan_replica *planned; /* The replica's state is kept there. */
+    struct plan_replica *planned; /* The planner's record, which holds the state. */
     struct list requests;
     uint32_t running;
     uint64_t used_ns;         /* When its last request ended. */
@@ -89,7 +89,7 @@ struct sim {
     struct plan plan;
     struct sim_hooks hooks;
     uint64_t now_ns;
-    size_t unfinished; /* The number of requests. */
+    size_t unfinished; /* The number of waiting and running requests. */
 
     /* What replicas really hold. */
     uint64_t host_bytes;
