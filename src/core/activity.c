@@ -21,7 +21,7 @@ static const struct gpu *first_gpu(const struct replica *replica)
     return &replica->gpu.gpus->devices[__builtin_ctzll(replica->gpu.gpu_mask)];
 }
 
-/* Asks for a sample to end the window with, and returns whether that has yet to come. */
+/* Requests a GPU sample to end the measurement window. Returns whether it is still pending. */
 static bool awaits_sample(struct replica *replica)
 {
     if (!replica->gpu.gpu_mask || first_gpu(replica)->fault)
@@ -31,7 +31,7 @@ static bool awaits_sample(struct replica *replica)
     return replica->gpu.gpus->samples_ended < replica->activity.window.sample;
 }
 
-/* Returns its load on its busiest GPU; negative if the driver does not say. */
+/* Returns the replica's load on its busiest GPU; negative if the driver does not say. */
 static double read_gpu_load(const struct replica *replica)
 {
     double most = -1;
@@ -42,8 +42,8 @@ static double read_gpu_load(const struct replica *replica)
     return most;
 }
 
-/* The driver's figure covers about a second, which may include the last request. Even so, only
- * kernels that are running now can make it rise, or keep it full. */
+/* Returns whether the replica is running kernels now. The driver's load covers about a second; if
+ * that may include the last request, only a load that rises or stays full counts. */
 static bool runs_kernels(const struct replica *replica, double load)
 {
     double before = replica->activity.window.gpu_load;
@@ -55,7 +55,7 @@ static bool runs_kernels(const struct replica *replica, double load)
     return before >= 0 && (load > before || load >= 1);
 }
 
-/* Advances the measurement, and returns whether a window has just ended. */
+/* Measures whether a replica with no request is busy. Returns whether a window has just ended. */
 static bool measure(struct replica *replica, uint64_t window_ns, uint64_t now_ns)
 {
     struct activity *activity = &replica->activity;
@@ -121,7 +121,7 @@ void activity_follow(struct replica *replica, uint64_t now_ns)
 {
     struct activity *activity = &replica->activity;
 
-    if (replica->deployment->is_overdue) /* Past its deadline, paused work is not woken. */
+    if (replica->deployment->is_overdue) /* Don't wake for work after the drain deadline. */
         plan_on_quiet(replica->planned, false);
     if (!replica->planned->has_background_work || !replica_is_awake(replica))
         return;

@@ -11,14 +11,14 @@
 struct replica;
 
 struct activity {
-    uint64_t watched_ns;  /* Since when it has been measured with no request, or 0. */
-    uint64_t seen_ns;     /* When it was last seen working. */
-    unsigned quiet_count; /* Idle windows since then. */
+    uint64_t watched_ns;  /* When measuring began, after the last request; or 0. */
+    uint64_t seen_ns;     /* When the replica was last seen working. */
+    unsigned quiet_count; /* Idle measurement windows in a row. */
 
     struct activity_window {
-        uint64_t began_ns, cpu_ns; /* The time, and the CPU time, at its start. */
-        double gpu_load;           /* The load at its start; negative if that is not known. */
-        uint64_t sample;           /* The number of the GPU sample that will end it, or 0. */
+        uint64_t began_ns, cpu_ns; /* The clock and the CPU time at the window's start. */
+        double gpu_load;           /* GPU load at the window's start; negative if unknown. */
+        uint64_t sample;           /* Number of the GPU sample that ends the window, or 0. */
     } window;
 };
 

@@ -3,7 +3,7 @@
 #include "base/url.h"
 #include "core/replica.h"
 
-/* FNV-1a. A collision costs at most one extra load of a model. */
+/* Hashes an affinity key with FNV-1a. A collision costs at most one extra load of a model. */
 static uint64_t hash(struct bytes text)
 {
     uint64_t sum = 0xcbf29ce484222325;

@@ -207,8 +207,8 @@ static void begin_drain(struct app *app, struct app_drain *drain)
     }
 }
 
-/* Closes deployments, callers first. None closes early while any has a request, which might yet
- * call it. Returns whether all have ended. */
+/* Closes the app's deployments, callers first. Until the deadline, none closes while any has a
+ * request, which might yet call it. Returns whether all have ended. */
 static bool close_in_order(struct app *app, struct app_drain drain, bool is_stopping)
 {
     bool is_over = true;

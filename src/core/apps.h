@@ -19,12 +19,12 @@ struct app {
     enum app_state state;
     bool is_from_file;     /* Deploying a config file that omits the app removes it. */
     bool is_updating;      /* An update is about to change or replace the app. */
-    bool is_reconfiguring; /* The update keeps its replicas, and fails if they refuse it. */
+    bool is_reconfiguring; /* An in-place update; it fails if a replica rejects the config. */
     bool has_deadline;     /* The app is draining, and requests get only their drain timeout. */
     char *update_error;    /* Why its last update failed, or NULL. */
 };
 
-/* Loops that declare `item`. `break` does not end APP_EACH_DEPLOYMENT. */
+/* Loop over all apps, or an app's deployments. `break` does not end APP_EACH_DEPLOYMENT. */
 #define APPS_EACH(item, deployments) LIST_EACH (item, &(deployments)->apps, struct app, link)
 /* NOLINTBEGIN(bugprone-macro-parentheses): a name cannot be parenthesised. */
 #define APP_EACH_DEPLOYMENT(item, app)                                                             \
@@ -32,7 +32,7 @@ struct app {
         for (struct deployment *item = app_deployment(app, at_); item; item = NULL)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Takes `spec`, and leaves it empty. Returns NULL and sets errno on failure. */
+/* Creates a pending app, and moves `spec` into it. Returns NULL and sets errno on failure. */
 struct app *app_new(struct deployments *deployments, struct spec_app *spec);
 
 /* Kills the app's replicas, and frees it. It must have no requests. */
@@ -48,7 +48,7 @@ static inline struct app *app_of(const struct deployment *deployment)
     return CONTAINER_OF(deployment->app, struct app, spec);
 }
 
-/* Each search is linear, and returns NULL for none. An empty `name` means the first deployment. */
+/* Linear searches by name; NULL if not found. An empty `name` means the app's first deployment. */
 struct deployment *app_find_deployment(const struct app *app, struct bytes name);
 struct app *apps_find(const struct deployments *deployments, const char *name,
                       enum app_state state);

@@ -14,7 +14,7 @@ struct consumer {
     struct list link;
     uint64_t number;
     unsigned ring_index;
-    struct consumer_status *status; /* In the ring. NULL once it has given up its index. */
+    struct consumer_status *status; /* In shared memory. NULL once the ring index is freed. */
 
     struct channel *channel; /* The process's, or `own_channel`. NULL while there is no process. */
     struct channel own_channel;
@@ -25,7 +25,7 @@ struct consumer {
     struct affinity_cache held;
 
     /* For health.c. */
-    uint64_t probed_ns;  /* When it was pinged; 0 once it has sent any frame since. */
+    uint64_t probed_ns;  /* When the consumer was pinged; 0 once it has sent any frame. */
     uint64_t checked_ns; /* When its last health check ended. */
     unsigned failed_checks, missed_checks;
     bool has_checks, check_is_late;
@@ -33,7 +33,7 @@ struct consumer {
     unsigned open_handles;
 };
 
-/* Declares `item`. */
+/* Loops over a replica's consumers, declaring `item`. */
 #define CONSUMERS_EACH(item, replica) LIST_EACH (item, &(replica)->consumers, struct consumer, link)
 
 /* Return how many requests and background tasks are running. */
@@ -43,7 +43,7 @@ uint32_t replica_running(const struct replica *replica);
 void consumer_send(struct consumer *consumer, enum wire_type type, uint64_t id,
                    struct bytes payload);
 
-/* Gives a new replica its consumers, closed. Returns false if the ring has too few free indices. */
+/* Creates a replica's consumers, which may not claim yet. False if ring indices run out. */
 bool consumers_add(struct replica *replica);
 void consumers_free(struct replica *replica);
 
@@ -56,5 +56,5 @@ void consumers_notify(struct replica *replica);
 void consumers_send_control(struct replica *replica, json_t *message); /* Takes `message`. */
 void consumers_send_op(struct replica *replica, const char *op);
 
-/* Closes their sockets and frees their ring indices, once the process has exited. */
+/* Closes the consumers' sockets and frees their ring indices, once the process has exited. */
 void consumers_detach(struct replica *replica);

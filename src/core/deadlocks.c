@@ -21,7 +21,8 @@ static bool could_deadlock(const struct deployments *deployments)
     return false;
 }
 
-/* Returns a stuck lane's slots, or UINT64_MAX if it is not stuck or may soon get more. */
+/* Returns a lane's total slots if its oldest offer has waited past the grace period. Otherwise, or
+ * if the lane may soon get more slots, returns UINT64_MAX. */
 static uint64_t count_fixed_slots(const struct deployment *deployment, unsigned lane,
                                   uint64_t now_ns)
 {
@@ -72,8 +73,9 @@ static void notify_caller(const struct request *call, const struct request *pare
     free(reason);
 }
 
-/* Notifies one caller, since its slot may be all that the others need. Callers take turns, as one
- * that does not await its call frees nothing. Ties go to the youngest call's caller. */
+/* Reports a deadlock to one calling request, since its slot may be all that the others need.
+ * Callers take turns, as one that does not await its call frees nothing. Ties go to the youngest
+ * call's caller. */
 static void notify_next_caller(struct request **requests, const struct deadlock_job *jobs,
                                size_t count, size_t pool_count, uint64_t now_ns)
 {

@@ -7,6 +7,6 @@
 
 #include "core/deployment.h"
 
-/* Call it every second or so. While any call that was not declared is unanswered, it visits all
- * of the server's requests. */
+/* Finds deadlocked calls, and notifies a caller. Call it every second or so. While any call that
+ * the spec does not declare is unanswered, it visits all of the server's requests. */
 void deadlocks_break(struct deployments *deployments, uint64_t now_ns);

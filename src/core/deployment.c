@@ -22,7 +22,7 @@ bool deployment_has_failed(const struct deployment *deployment)
            deployment->failed_starts >= deployment->spec->start_attempts;
 }
 
-/* Returns whether its starts fail, and it has no loaded replica, awake or parked. */
+/* Returns whether the deployment's starts fail, and it has no loaded replica, awake or parked. */
 static bool is_down(const struct deployment *deployment)
 {
     return deployment_has_failed(deployment) &&

@@ -36,10 +36,10 @@ struct deployment {
 
     uint32_t failed_starts; /* Consecutive failures. */
     char *start_error;      /* The error of the last failure. */
-    bool outgrew_gpus;      /* The last start ran out of GPU memory, with no room to make. */
+    bool outgrew_gpus;      /* The last start ran out of GPU memory, and no more can be freed. */
     bool has_started;       /* Its app has been active, so starts are retried for ever. */
     bool is_overdue;        /* `deadline_ns` has passed. */
-    bool has_given_up;      /* Too many starts failed before `has_started`. */
+    bool has_given_up;      /* Too many starts failed before the app was first active. */
     bool had_hung_start;    /* A start has hung since the last that succeeded. */
     bool has_logged_admission;
 
@@ -80,26 +80,26 @@ static inline uint32_t deployment_awake_processes(const struct deployment *deplo
     return deployment->planned->counts[PLAN_AWAKE];
 }
 
-/* Counts replicas as users do, for whom each consumer is one. */
+/* Counts awake replicas as users see them: one for each consumer, not for each process. */
 static inline uint32_t deployment_awake_replicas(const struct deployment *deployment)
 {
     return grouping_count_replicas(&deployment->spec->grouping,
                                    deployment_awake_processes(deployment));
 }
 
-/* Returns the PSS of all its replicas. */
+/* Returns the host memory (PSS) of all the deployment's replicas. */
 uint64_t deployment_host_bytes(const struct deployment *deployment);
 
-/* `path` is what follows the route prefix. */
+/* Returns the lane that serves `path`, the part after the route prefix. The default is lane 0. */
 unsigned deployment_lane_for(const struct deployment *deployment, struct bytes path);
 
 /* Returns whether as many starts in a row have failed as its spec allows. */
 bool deployment_has_failed(const struct deployment *deployment);
 
-/* Returns why it cannot take requests, or NULL if it can. */
+/* Returns why the deployment cannot take requests, or NULL if it can. */
 const char *deployment_refusal(const struct deployment *deployment);
 
-/* Answer 503 to its waiting requests: with `why`, which is taken, or with deployment_refusal(). */
+/* Answer all waiting requests with 503. The text is `why` (freed here), or deployment_refusal(). */
 void deployment_refuse(struct deployment *deployment, char *why);
 void deployment_refuse_as_unavailable(struct deployment *deployment);
 
@@ -111,10 +111,10 @@ void deployment_begin_drain(struct deployment *deployment);
  * it has no request; or, without deployment_begin_drain(), once none is waiting. */
 void deployment_close_if_idle(struct deployment *deployment);
 
-/* Closes it now, and fails all of its requests. */
+/* Closes the deployment now, which stops its replicas, and fails all of its requests. */
 void deployment_close(struct deployment *deployment);
 
-/* Events from its replicas. */
+/* Called when one of the deployment's replicas changes, becomes awake, or fails to start. */
 void deployment_on_change(struct deployment *deployment);
 void deployment_on_awake(struct deployment *deployment, bool is_admitted);
 void deployment_on_failed_start(struct deployment *deployment, const char *error,

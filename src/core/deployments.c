@@ -38,8 +38,8 @@ static void report_activity(struct replica *replica, uint64_t now_ns)
     plan_on_activity(replica->planned, activity, now_ns);
 }
 
-/* Logs why a replica waits for its GPU turn. Ends the wait if a constructor has called this
- * deployment, since that constructor may be the one that has the turn. */
+/* Logs that a replica waits for another to load on its GPU. Ends the wait if a constructor has
+ * called this deployment, since that constructor may belong to the replica being waited for. */
 static void check_gpu_wait(struct replica *replica)
 {
     if (!replica->gpu.has_waited_for_turn || replica_plan_state(replica) != PLAN_STARTING)
@@ -170,7 +170,7 @@ void deployments_flush(struct deployments *deployments)
     }
 }
 
-/* Replaces a replica that is parked on a lost GPU. If it keeps state, the planner never would. */
+/* Replaces a replica parked on a lost GPU, since the planner never stops one that keeps state. */
 static void retire_if_lost(struct replica *replica)
 {
     CLIENT_EACH_GPU (i, &replica->gpu)

@@ -34,14 +34,14 @@ struct deployments {
 
     bool needs_plan;
     uv_timer_t timer;    /* For the next plan that the planner asked for. */
-    uint64_t sampled_ns; /* When the machine was last measured for a wait for room. */
+    uint64_t sampled_ns; /* When memory was last remeasured because a deployment lacked room. */
 
     uint64_t replicas_started;
     bool has_started; /* The server's first update is over. */
 };
 
-/* Starts the supervisor. Returns 0, or an error that has been logged, after which there is nothing
- * to finish. `deployments` must outlive the loop. */
+/* Sets up `deployments`, which must outlive the loop, and starts the supervisor. Returns 0, or an
+ * error that has been logged, after which deployments_fini() is not needed. */
 int deployments_init(struct deployments *deployments, uv_loop_t *loop,
                      const struct settings *settings, struct access_log *access_log);
 

@@ -7,7 +7,7 @@
 /* A claim raises no event, so the loop turns at least this often while offers are open. */
 #define POLL_NS MS(10)
 
-/* The longest throttle. It is short, since slow readers must not hold up the other clients. */
+/* The longest that offers pause for clients to read replies. Short, so slow readers delay few. */
 #define THROTTLE_NS SECONDS(2)
 
 int dispatch_init(struct deployment *deployment)
@@ -228,7 +228,7 @@ void dispatch_pace_replies(struct deployment *deployment, uint64_t size)
     }
 }
 
-/* Ends the throttle once there is room, or its time is up. Returns when to check again. */
+/* Resumes offers once replies have buffer room, or the pause times out. Returns when to recheck. */
 static uint64_t check_throttle(struct dispatch *dispatch)
 {
     if (!dispatch->throttle.bytes)
@@ -342,7 +342,7 @@ static uint64_t notify_consumers(struct deployment *deployment)
             consumer->notified_ns = now_ns;
             consumer_send(consumer, WIRE_NOTIFY, 0, BYTES(""));
         }
-        notified++; /* If its state had changed, it is running already. */
+        notified++; /* If the swap failed, the consumer has woken by itself. */
     }
     return awake ? now_ns + (notified && awake > 1 ? NOTIFY_TIMEOUT_NS : POLL_NS) : NEVER;
 }

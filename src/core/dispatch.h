@@ -19,24 +19,24 @@ struct request;
 struct dispatch {
     struct queue queue;
     struct ring ring;
-    struct account *account;       /* The buffers and files that its clients hold. */
-    struct account *probe_account; /* For probes that replicas answer, once `account` is full. */
+    struct account *account;       /* Counts the buffers and files held for its clients. */
+    struct account *probe_account; /* Used for health probes once `account` is full. */
     uv_check_t collector;          /* Collects claims while requests are waiting. */
     uv_timer_t timer;              /* For request timeouts, claims and unanswered notifications. */
     uint64_t timer_due_ns;
     bool is_paused; /* Nothing is offered while this is set. */
 
-    /* See dispatch_pace_replies(). */
+    /* A pause in offers while clients read large replies; see dispatch_pace_replies(). */
     struct {
-        uint64_t bytes, until_ns; /* Offers wait for this much room; 0 if they need not. */
+        uint64_t bytes, until_ns; /* Offers wait for this much room in `account`; 0 if unpaused. */
         bool timed_out;           /* The last wait timed out, with no room since. */
     } throttle;
 };
 
-/* Returns 0 or a negative errno. */
+/* Creates the deployment's ring, queue and timers. Returns 0 or a negative errno. */
 int dispatch_init(struct deployment *deployment);
 
-/* The caller closes `collector` and `timer`. */
+/* Frees the ring and the accounts. The caller closes the `collector` and `timer` handles. */
 void dispatch_fini(struct deployment *deployment);
 
 /* Queues a request, or returns false if the queue is full. Either way, `queued_count` is how many
@@ -64,8 +64,8 @@ void dispatch_pause(struct deployment *deployment, bool is_paused);
  * briefly for clients to read, so that a burst is slowed down and its replies are not refused. */
 void dispatch_pace_replies(struct deployment *deployment, uint64_t size);
 
-/* Moves the waiting requests to a deployment with the same lanes, whatever its limit. */
+/* Moves the waiting requests to a deployment with the same lanes, ignoring its queue limit. */
 void dispatch_hand_over(struct deployment *from, struct deployment *to);
 
-/* Refills the ring and notifies consumers. Linear in their number, if anything is on offer. */
+/* Refills the ring and notifies consumers. Linear in consumers, if anything is on offer. */
 void dispatch_flush(struct deployment *deployment);

@@ -10,8 +10,8 @@
 
 enum { POLL_MS = 100 };
 
-#define DRAIN_MIN_NS MS(500)        /* The least time from "drain" to "cut". */
-#define SHUTDOWN_CODE_NS SECONDS(2) /* The time from "cut" to the kill, when that is urgent. */
+#define DRAIN_MIN_NS MS(500)        /* The least time to drain before work is cancelled. */
+#define SHUTDOWN_CODE_NS SECONDS(2) /* From cancelling work to the kill, when urgent. */
 #define LOG_WAIT_AFTER_NS SECONDS(2)
 
 static bool is_deployment_stopping(const struct replica *replica)
@@ -48,8 +48,8 @@ void drain_announce_stop(struct replica *replica)
         drain_cut_streams(replica, STREAMS_WEBSOCKET, NULL);
 }
 
-/* Describes its unfinished work, in text that lasts until the next call. The count of running work
- * comes first, since a replica whose event loop is blocked sends no "finishing". */
+/* Describes a replica's unfinished work, in text that lasts until the next call. A count of running
+ * work is preferred, since a replica whose event loop is blocked sends no "finishing" message. */
 static const char *describe_work(const struct replica *replica)
 {
     static char text[64];
@@ -98,7 +98,7 @@ static const char *why_cut_streams(const struct replica *replica, uint64_t taken
     return taken_ns >= health_limit_ns(replica) ? CUTS_AT "hang timeout" : NULL;
 }
 
-/* Returns whether the time has come to send "cut". */
+/* Returns whether to send "cut" now, which cancels a draining replica's remaining work. */
 static bool must_cut(const struct replica *replica, uint64_t now_ns)
 {
     const struct drain *drain = &replica->drain;
@@ -107,14 +107,15 @@ static bool must_cut(const struct replica *replica, uint64_t now_ns)
     uint64_t taken_ns = now_ns - drain->began_ns, blocked_ns = health_blocked_ns(replica, now_ns);
     bool has_requests = !list_empty(&replica->requests);
 
-    /* Until its deployment closes, its requests may be calls from one with a later deadline. */
+    /* Cut at the drain deadline, but let requests run while the deployment is open: they may be
+     * calls from a deployment with a later deadline. */
     if (now_ns >= deployment->deadline_ns && taken_ns >= DRAIN_MIN_NS &&
         (deployment->planned->is_closed || !has_requests))
         return true;
-    /* The shutdown code of a parked replica blocks at its first call to the GPU. */
+    /* Limit the wait for a parked replica: its shutdown code blocks at its first GPU call. */
     if (drain->is_parked && (drain->is_unfit || taken_ns >= drain_ns))
         return true;
-    /* A hung replica has nothing left but the calls that hung, or a blocked event loop. */
+    /* Cut a hung replica once only its hung calls are left, or its event loop is blocked. */
     if (replica->has_hung && !has_requests &&
         (replica_running(replica) <= replica->cancelled_count || blocked_ns >= SHUTDOWN_CODE_NS))
         return true;
@@ -137,7 +138,7 @@ static void cut(struct replica *replica, uint64_t now_ns)
     send_stopping(replica);
     consumers_send_op(replica, "cut");
 
-    /* Failing them now keeps a request that hung this replica from being retried on another. */
+    /* Fail the requests now, so that one which hung this replica is not retried on another. */
     LIST_EACH (request, &replica->requests, struct request, in_replica)
         request_fail(request, 502, "The replica of %s was being replaced, and did not finish.",
                      replica->deployment->label);

@@ -16,9 +16,9 @@ struct replica;
 struct drain {
     uint64_t began_ns;  /* 0 until "drain" is sent. */
     uint64_t served_ns; /* When the replica last had a request. */
-    uint64_t kill_ns;   /* When to kill it; 0 until "cut" is sent. */
-    char *work;         /* The text of its last "finishing" message, or NULL. */
-    bool is_unfit;      /* See replica_stop(). */
+    uint64_t kill_ns;   /* When to kill the replica; 0 until "cut" cancels its work. */
+    char *work;         /* What the replica last said it is finishing, or NULL. */
+    bool is_unfit;      /* The replica may never finish, so its drain may be cut short. */
     bool is_parked;     /* Its GPU memory is on the host, or may be moving. */
     bool has_sent_stopping, has_logged_wait;
 };
@@ -32,7 +32,7 @@ void drain_begin(struct replica *replica, bool is_parked);
  * periodically, for replicas and WebSockets that are new since the last call. */
 void drain_announce_stop(struct replica *replica);
 
-/* Ends the replies that have begun, in any state. Logs `warning` for each, unless it is NULL. */
+/* Ends streaming replies, in any replica state. Logs `warning` for each, unless it is NULL. */
 void drain_cut_streams(struct replica *replica, enum stream_kinds kinds, const char *warning);
 
 /* Logs the work that is lost if the replica is killed now. */

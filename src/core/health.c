@@ -9,13 +9,13 @@
 
 enum { HEALTH_FAILURES_MAX = 3 };
 
-#define START_LIMIT_MIN_NS SECONDS(10) /* A limit that suits requests may be short for a start. */
+#define START_LIMIT_MIN_NS SECONDS(10) /* Least timeout for a start, a park or a wake. */
 
 /* The time that a call gets to act on its cancellation, unless the hang timeout is less. */
 #define GRACE_NS SECONDS(10)
 #define GRACE_MIN_NS SECONDS(2)
 
-/* No request has this id. A consumer answers its cancellation as soon as its event loop runs. */
+/* A ping is a cancellation of this unused id, answered as soon as the consumer's loop runs. */
 #define PROBE_ID UINT64_MAX
 #define PROBE_AFTER_NS SECONDS(1)
 
@@ -38,7 +38,7 @@ uint64_t health_grace_ns(const struct replica *replica)
 
 /* ---- Calls that no one waits for ---- */
 
-/* Linear in the number of cancelled calls, which the slots limit. */
+/* Finds a cancelled call by id. Linear in their number, which the replica's slots limit. */
 static struct cancelled_call *find_cancelled(const struct replica *replica, uint64_t id)
 {
     for (size_t i = 0; i < replica->cancelled_count; i++)
@@ -133,7 +133,7 @@ static bool ignores_notification(const struct consumer *consumer, uint64_t now_n
            now_ns >= units_after(consumer->notified_ns, limit_ns);
 }
 
-/* Returns whether background tasks fill its slots while a request has waited for the limit. */
+/* Returns whether background tasks fill the slots while a request has waited the hang timeout. */
 static bool has_no_free_slot(const struct consumer *consumer, uint64_t now_ns)
 {
     const struct deployment *deployment = consumer->replica->deployment;
@@ -181,7 +181,7 @@ static void record_failure(struct consumer *consumer, unsigned *count, const cha
         replica_retire(consumer->replica, "is unhealthy");
 }
 
-/* The timer repeats, so that a check which never returns fails three times. */
+/* Counts a late health check as failed. The timer repeats, so a stuck check fails three times. */
 static void on_check_overdue(uv_timer_t *timer)
 {
     struct consumer *consumer = (struct consumer *)timer;
@@ -214,8 +214,8 @@ void health_on_message(struct consumer *consumer, const char *op, const char *er
     }
 }
 
-/* Counts a check that is due and has not begun. It counts one a call at most, so that a core which
- * was itself suspended reads its sockets before it gives up on the replica. */
+/* Counts a health check that is due and has not begun as failed. At most one is counted per call,
+ * so that a core which was itself suspended reads its sockets before it gives up on the replica. */
 static void count_missed_check(struct consumer *consumer, uint64_t now_ns)
 {
     const struct replica *replica = consumer->replica;

@@ -22,7 +22,7 @@ void health_on_call_ended(struct replica *replica, uint64_t id);
 /* Handles "has_checks", "checking" and "checked", and ignores any other `op`. */
 void health_on_message(struct consumer *consumer, const char *op, const char *error);
 
-/* Return the hang timeout, with its minimum applied; and the time that cancelled work gets. */
+/* The hang timeout, at least 2 s; and the time that cancelled work gets to end. */
 uint64_t health_limit_ns(const struct replica *replica);
 uint64_t health_grace_ns(const struct replica *replica);
 

@@ -20,7 +20,7 @@ static struct memory_use *find_use(const struct memory_scan *scan, pid_t pid)
     return scan->count ? bsearch(&wanted, scan->uses, scan->count, sizeof wanted, by_pid) : NULL;
 }
 
-/* Returns NULL if there is no process, or it was not measured, has been killed or has exited. */
+/* Returns a process's scanned memory; NULL if it is NULL, unmeasured, killed or has exited. */
 static struct memory_use *find_live_use(const struct memory_scanner *scanner,
                                         const struct process *process)
 {
@@ -28,17 +28,17 @@ static struct memory_use *find_live_use(const struct memory_scanner *scanner,
     return is_live ? find_use(&scanner->memory, process->pid) : NULL;
 }
 
-/* Passes on a replica's figures, and returns its part of the total. */
+/* Reports a replica's scanned memory to the planner, and returns its PSS. */
 static uint64_t record_replica(const struct memory_scanner *scanner, struct replica *replica)
 {
     struct memory_use *use = find_live_use(scanner, replica->process);
 
     if (!use)
         return 0;
-    /* In other states it holds memory that it will soon free, or a checkpoint of its GPU memory. */
+    /* Only if awake: otherwise it holds memory that it will soon free, or a GPU checkpoint. */
     if (replica_is_awake(replica) && replica->since_ns <= scanner->started_ns && use->pss_bytes)
         replica_memory_on_scan(replica, use);
-    use->private_bytes = 0; /* For memory_scanner_private_bytes(). */
+    use->private_bytes = 0; /* So memory_scanner_private_bytes() skips this replica. */
     return use->pss_bytes;
 }
 
@@ -49,7 +49,8 @@ static uint64_t count_all(struct memory_scanner *scanner)
     const struct memory_use *core = find_use(&scanner->memory, getpid());
     const struct memory_use *supervisor = find_use(&scanner->memory, processes->supervisor.pid);
 
-    /* A process with no pid yet looks like an orphan, but the plan has counted it already. */
+    /* Don't let the orphans' total grow while a process is missing from the scan: that process
+     * looks like an orphan, but the plan has counted it already. */
     bool has_new = scanner->had_unknown_pid;
     LIST_EACH (process, &processes->all, struct process, link)
         has_new |= !process->is_gone && !find_use(&scanner->memory, process->pid);
@@ -129,8 +130,8 @@ static void add_pid(struct memory_scan *memory, pid_t pid, pid_t source)
     memory->uses[memory->count++] = (struct memory_use){.pid = pid, .source = source};
 }
 
-/* Gives the current template as the source of replicas whose own has exited. A template that has
- * preloaded more libraries replaces the one it was forked from, and shares the same pages. */
+/* If a replica's template has exited, records the current template as its fork `source`. One that
+ * has preloaded more libraries replaces the template it was forked from, and shares its pages. */
 static void replace_lost_sources(struct memory_scanner *scanner,
                                  const struct deployment *deployment)
 {

@@ -67,7 +67,7 @@ void metering_observe(struct deployment *deployment, uint64_t now_ns)
     meter_observe(meter, queue->waiting + queue->running, deployment_awake_replicas(deployment),
                   now_ns);
     if (meter->is_active && !was_active)
-        read_cpu_time(deployment, false); /* Discards what they used while idle. */
+        read_cpu_time(deployment, false); /* Discards the CPU time that replicas used while idle. */
 }
 
 void metering_record_request(struct metering *metering, struct metered_request request)

@@ -20,7 +20,7 @@ struct metering {
 
     /* Totals since the deployment began. */
     struct metering_status {
-        int status; /* 0 in a free row. The last row counts any status that finds none. */
+        int status; /* HTTP status; 0 in a free row. The last row takes any overflow. */
         uint64_t count;
     } statuses[METERING_STATUSES_MAX + 1];
     struct histogram latency, queue;
@@ -28,11 +28,11 @@ struct metering {
     uint64_t batches, batched; /* The deployment's batch totals, as last read. */
 
     uint64_t gpu_sampled_ns, loops_watched_ns;
-    uint64_t yielded_ms; /* When it last lost a turn, so that one plan counts once. */
-    char *rival;         /* The deployment that it lost that turn to. */
+    uint64_t yielded_ms; /* When its last replica was evicted, so one plan counts once. */
+    char *rival;         /* The deployment that the last such eviction made room for. */
     char *blocked_at;    /* The line of code that last blocked an event loop. */
 
-    /* The last shortage of room, and how many replicas it had then. */
+    /* What last kept the deployment from adding a replica, and how many replicas it had then. */
     enum plan_why limit;
     char *limit_reason;
     uint64_t limit_ns;
@@ -62,7 +62,7 @@ void metering_read_cpu(struct replica *replica, bool is_charged);
 /* Handles a replica's "blocked" message. */
 void metering_on_blocked(struct metering *metering, json_t *message);
 
-/* Call it at least once a second. */
+/* Updates the deployment's meter and closes its time slices. Call it at least once a second. */
 void metering_tick(struct deployment *deployment, uint64_t now_ns);
 
 /* Brings every figure up to date, before a report. */

@@ -10,8 +10,8 @@ static bool needs_template(const void *owner)
     return !list_empty(&deployment->replicas) || plan_has_requests(deployment->planned);
 }
 
-/* Adds what imports hold to the facts. The process that imported an app becomes its first replica,
- * so that replica needs only the rest of its estimate. */
+/* Adds the memory of processes that import apps to `facts`. Such a process becomes the app's first
+ * replica, so that replica needs only the rest of its estimated memory. */
 static void count_imports(const struct deployments *deployments, struct pressure_facts *facts)
 {
     const struct memory_scanner *scanner = &deployments->scanner;
@@ -49,8 +49,9 @@ static bool is_anyone_starved(const struct plan *plan)
     return false;
 }
 
-/* One open stream on a replica that has outgrown its limit would otherwise keep the budget full,
- * and the app down, until the hang timeout. So its streams end as they do at a shutdown. */
+/* Ends the streams of a replica over its memory limit, as at a shutdown, if requests wait for
+ * memory. Otherwise one stream could keep the budget full, and the app down, until the hang
+ * timeout. */
 static void cut_streams_in_the_way(struct replica *replica, uint64_t now_ns)
 {
     const struct deployment *deployment = replica->deployment;

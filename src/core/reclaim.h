@@ -5,5 +5,5 @@
 
 struct deployments;
 
-/* Call it before each plan. It may also change which replicas have memory admission. */
+/* Frees host memory if it is short, and may hold replicas back from work. Call before each plan. */
 void reclaim_run(struct deployments *deployments, uint64_t now_ns);

@@ -21,7 +21,7 @@ enum { CLOSING_POLL_MS = 5, CLOSING_SLOW_POLL_MS = 50 };
 
 enum { QUIESCE_TIMEOUT_MS = 10000, RESUME_TIMEOUT_MS = 30000, RECOVER_RETRY_MS = 1000 };
 
-/* The pause after a failed park is one of these, plus a multiple of the time that it took. */
+/* A failed park is retried after a fixed pause, plus a multiple of the time that it took. */
 #define PARK_RETRY_NS SECONDS(2)
 #define PARK_RETRY_AFTER_REFUSAL_NS SECONDS(30)
 enum { PARK_RETRY_FACTOR = 4 };
@@ -69,7 +69,7 @@ enum plan_state replica_plan_state(const struct replica *replica)
     return STATES[replica->state].plan_state;
 }
 
-/* A replica is opened before it is AWAKE, so that it can claim without waiting for the core. */
+/* Claims are allowed even while loading or resuming, so the first need not wait for the core. */
 bool replica_may_take_work(const struct replica *replica)
 {
     return (replica->state <= REPLICA_AWAKE || replica->state == REPLICA_RESUMING) &&
@@ -112,7 +112,7 @@ static void enter(struct replica *replica, enum replica_state state)
     replica_update_consumers(replica);
     if (state == REPLICA_AWAKE) {
         runtime_config_sync(replica);
-        consumers_notify(replica); /* They may have polled just before they were opened. */
+        consumers_notify(replica); /* They may have polled just before claims were allowed. */
     }
 }
 
@@ -182,7 +182,7 @@ void replica_stop(struct replica *replica, bool is_unfit)
         replica_on_exit(replica, "was stopped before it had a process");
         return;
     }
-    /* This collects its claims: even a LOADING replica may have some, if "awake" is on its way. */
+    /* Entering DRAINING collects claims. A LOADING replica may have some, if "awake" is late. */
     enter(replica, REPLICA_DRAINING);
     if (from == REPLICA_LOADING && list_empty(&replica->requests) &&
         !(replica->must_finish_startup && replica->deployment->deadline_ns != NEVER))
@@ -213,7 +213,7 @@ static void stop_after_failure(struct replica *replica, const char *verb, const 
     struct plan_deployment *planned = replica->deployment->planned;
     bool would_recur = !replica->gpu.is_transient_failure;
 
-    if (would_recur) /* State that the driver has lost once is not put at risk again. */
+    if (would_recur) /* Suspend parking; for ever if replicas keep state that it could lose. */
         plan_on_park_failed(
             planned, planned->resources.keeps_state ? NEVER : uv_hrtime() + PLAN_NO_PARKING_NS);
     replica_add_event(
@@ -252,8 +252,8 @@ static void on_park_failed(struct replica *replica, const char *error)
         stop_after_failure(replica, "parked", error);
         return;
     }
-    /* Retry rarely: each attempt stops it serving, and a failed checkpoint may destroy its state.
-     */
+    /* Retry the park rarely: each try pauses serving, and a failed checkpoint may destroy the
+     * replica's state. */
     uint64_t pause_ns = replica->gpu.is_transient_failure ? PARK_RETRY_NS
                         : replica->gpu.is_intact          ? PARK_RETRY_AFTER_REFUSAL_NS
                                                           : PLAN_NO_PARKING_NS;
@@ -320,7 +320,7 @@ static void poll_closing(uv_timer_t *timer)
     }
     enter(replica, REPLICA_QUIESCING);
     replica->quiesced_count = 0;
-    if (planned->ignores_background_work) { /* It would not answer until that work had ended. */
+    if (planned->ignores_background_work) { /* "quiesce" would wait for that work to end. */
         replica_on_quiesced(replica);
     } else {
         consumers_send_op(replica, "quiesce");
@@ -328,7 +328,7 @@ static void poll_closing(uv_timer_t *timer)
     }
 }
 
-/* A replica quiesces only once its background work has ended. Parking it anyway pauses that. */
+/* Parks a replica that has not answered "quiesce", assuming background work, which this pauses. */
 static void on_quiesce_timeout(uv_timer_t *timer)
 {
     activity_on_work((struct replica *)timer, uv_hrtime());
@@ -373,7 +373,7 @@ static void on_resume_timeout(uv_timer_t *timer)
     struct replica *replica = (struct replica *)timer;
 
     if (protection_must_keep(replica->planned))
-        resume_now(replica); /* Its work may be blocking its event loop. health.c finds a hang. */
+        resume_now(replica); /* Its loop may just be busy; health.c will detect a real hang. */
     else
         stop_after_failure(replica, "woken", "it did not answer once its memory was back");
 }
@@ -467,7 +467,7 @@ static void on_gpu_turn(struct gpu_client *client, const char *error)
     request_process(replica_of(client));
 }
 
-/* Host memory comes first, so that no replica holds a GPU turn while it waits for memory. */
+/* Next waits for a turn to load on the GPU, so no replica holds that turn while short of memory. */
 void replica_on_memory_available(struct replica *replica)
 {
     struct gpu_client *gpu = &replica->gpu;

@@ -32,7 +32,7 @@
 /* The order matters: code compares states by it. Each needs a row in replica.c's table. */
 enum replica_state {
     REPLICA_AWAITING_MEMORY, /* The host has no room yet for its constructor. */
-    REPLICA_AWAITING_GPU,    /* Waiting for its turn to load; see gpu_client_request_turn(). */
+    REPLICA_AWAITING_GPU,    /* Waiting for its turn to load on the GPU. */
     REPLICA_LAUNCHING,       /* Waiting for the launcher to supply a process. */
     REPLICA_LOADING,         /* Running the user's import and constructor. */
     REPLICA_AWAKE,
@@ -100,7 +100,7 @@ struct replica {
 
 bool replica_can_enter(enum replica_state from, enum replica_state to);
 
-/* CLOSING counts as PLAN_PARKING, whether the planner intends a park or a stop. */
+/* Returns the planner's coarser state. CLOSING is PLAN_PARKING, even before a stop. */
 enum plan_state replica_plan_state(const struct replica *replica);
 
 bool replica_may_take_work(const struct replica *replica);
@@ -124,7 +124,7 @@ void replica_start(struct deployment *deployment, struct plan_replica *planned);
 /* Continues the start of a replica that is AWAITING_MEMORY. */
 void replica_on_memory_available(struct replica *replica);
 
-/* Applies replica_may_take_work(). Call it after a change of admission or runtime config. */
+/* Allows or stops claims, by replica_may_take_work(). Call it when that answer may have changed. */
 void replica_update_consumers(struct replica *replica);
 
 /* Begins a park or a stop that the planner may cancel; replica_reopen() then undoes it. */
@@ -133,14 +133,14 @@ void replica_reopen(struct replica *replica);
 
 void replica_wake(struct replica *replica);
 
-/* Stops it for good, from any state, and may free it if it has no process yet. `is_unfit` means
- * that it cannot be trusted to finish its work, so that its drain may be cut short. */
+/* Stops a replica for good, from any state, and may free it if it has no process yet. `is_unfit`
+ * means that it cannot be trusted to finish its work, so that its drain may be cut short. */
 void replica_stop(struct replica *replica, bool is_unfit);
 
 /* Kills a replica that is DRAINING. */
 void replica_kill(struct replica *replica);
 
-/* Kills and frees it at once. It must have no requests. */
+/* Kills and frees the replica at once. It must have no requests. */
 void replica_free(struct replica *replica);
 
 /* ---- Events from its process. "awake" is ignored unless it is LOADING or RESUMING. ---- */

@@ -4,7 +4,7 @@
 
 #include "core/replica.h"
 
-/* The `owner` of each is a consumer. The process's own socket and its exit go to the first. */
+/* Process callbacks. `owner` is a consumer: the first, for the process's own socket and exit. */
 extern const struct process_events replica_process_events;
 void replica_on_control(void *owner, const char *op, json_t *message);
 void replica_on_frame(void *owner, const struct wire_frame *frame);
@@ -15,5 +15,5 @@ void replica_add_event(const struct replica *replica, const char *format, ...)
 
 void replica_report_failed_start(struct replica *replica, const char *error, bool is_gpu_memory);
 
-/* Stops a replica that is unfit to serve, and counts that as a crash. `why` follows its name. */
+/* Stops a replica that is unfit to serve, and counts a crash. Logs its name followed by `why`. */
 void replica_retire(struct replica *replica, const char *why);

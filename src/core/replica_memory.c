@@ -23,7 +23,7 @@ static uint64_t busy_since_ns(const struct replica *replica, uint64_t now_ns)
     return replica_running(replica) ? units_max(replica->used_ns, replica->since_ns) : 0;
 }
 
-/* Reports figures, plus any growth since `anonymous_bytes`. Returns whether they changed. */
+/* Gives the planner these sizes, plus growth since the last reading. True if they changed. */
 static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_bytes)
 {
     uint64_t then_bytes = replica->anonymous_bytes, now_ns = uv_hrtime();
@@ -41,7 +41,7 @@ static bool observe(struct replica *replica, uint64_t pss_bytes, uint64_t own_by
     return has_changed;
 }
 
-/* Before its first scan, a replica owns at least the pages that it has beyond its template. */
+/* Estimates an unscanned replica's memory as its anonymous pages beyond its template's. */
 static bool poll_unscanned(struct replica *replica)
 {
     pid_t source = replica->process->template_pid;
@@ -72,8 +72,8 @@ void replica_memory_on_scan(struct replica *replica, const struct memory_use *us
         plan_on_first_scan(replica->planned, use->private_bytes,
                            loaded_bytes ? units_less(use->anonymous_bytes, loaded_bytes) : 0);
         replica->deployment->loaded_bytes = replica->planned->footprint.loaded_bytes;
-        /* Shared memory at load may be weights that siblings map too. Only later growth is its own.
-         */
+        /* Shared memory at load may be weights that other replicas map too, so only later growth
+         * counts as this replica's own. */
         replica->loaded_shmem_bytes = use->shmem_bytes;
     }
     uint64_t own_bytes =
@@ -86,7 +86,7 @@ void replica_memory_on_scan(struct replica *replica, const struct memory_use *us
 
 /* ---- GPU memory ---- */
 
-/* A replica that is preparing to park counts as working, since it empties its GPU caches. */
+/* Returns when the replica last worked, or NEVER if it is working or emptying caches to park. */
 static uint64_t worked_ns(struct gpu_client *client)
 {
     const struct replica *replica = CONTAINER_OF(client, struct replica, gpu);
@@ -105,8 +105,8 @@ void replica_memory_register_gpu(struct replica *replica)
     replica->gpu.worked_ns = worked_ns;
 }
 
-/* The planner keeps the highest figure that it was given, which may have included another process's
- * memory. So this resets it, and the deployment's replicas all report again. */
+/* Resets the planner's peak GPU figure, which may have included another process's memory, once a
+ * park or an exit has shown the true size. The deployment's replicas then all report again. */
 void replica_memory_on_gpu_freed(struct replica *replica)
 {
     struct deployment *deployment = replica->deployment;
@@ -151,7 +151,7 @@ void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_
     uint64_t most_gpu_bytes = 0;
 
     LIST_EACH (replica, &deployment->replicas, struct replica, link) {
-        /* A replica that has just loaded may serve requests before its first scan. */
+        /* Read a new replica's memory now, since it may serve requests before its first scan. */
         if (replica_is_awake(replica) && !replica->anonymous_bytes) {
             pid_t pid = replica->process->pid;
             replica->anonymous_bytes = memory_anonymous_bytes(pid);
@@ -170,7 +170,7 @@ void replica_memory_update_estimate(struct deployment *deployment, uint64_t now_
  * Every Python process gives itself the last as it starts. */
 enum { WITH_STATE = 100, WITHOUT_STATE = 500, VICTIM = 1000 };
 
-/* The write may fail, as under gVisor, and then the kernel chooses by size. */
+/* Sets a process's oom_score_adj. If that fails, as under gVisor, the kernel chooses by size. */
 static bool write_score(pid_t pid, pid_t parent, void *score)
 {
     char path[64];

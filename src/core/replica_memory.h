@@ -7,13 +7,13 @@
 
 #include "core/replica.h"
 
-/* The replica must have been awake since before the scan began. */
+/* Records a scan's figures for a replica, which must have been awake since before the scan. */
 void replica_memory_on_scan(struct replica *replica, const struct memory_use *use);
 
-/* Returns whether the figures changed. */
+/* Cheaply rereads the replica's host memory between scans. Returns whether the figures changed. */
 bool replica_memory_poll(struct replica *replica);
 
-/* Makes the replica a client of the GPUs that the planner chose. */
+/* Starts tracking the replica's memory on the GPUs that the planner chose for it. */
 void replica_memory_register_gpu(struct replica *replica);
 
 /* Corrects the deployment's GPU figure, if a park or an exit has shown what the replica held. */

@@ -197,7 +197,7 @@ const struct spec_probe *request_find_probe(const struct deployment *deployment,
     return NULL;
 }
 
-/* Charges the stream to the deployment's account. Returns NULL, or why there is no room. */
+/* Counts the stream's buffers against the deployment's limit. Returns NULL, or why not. */
 static const char *charge(struct request *request, struct bytes path)
 {
     const struct deployment *deployment = request->deployment;
@@ -221,7 +221,7 @@ static void fail_as_overloaded(struct request *request, uint32_t queued_count)
                     (const char *[]){"{queued}", queued, "{max_queued}", max_queued, NULL});
 }
 
-/* Grants the replica credit for what the client's socket has taken. */
+/* Flow control: lets the replica send as many more bytes as the client's socket has taken. */
 static void on_flushed(struct stream *stream)
 {
     struct request *request = stream->context;
@@ -370,7 +370,7 @@ static int on_announce(struct request *request, struct bytes payload)
                 "client. Raise --memory, or set TMPDIR to a disk that has room",
                 request->deployment->label, BYTES_ARGS(request->stream->request->id),
                 units_show_bytes(size).text);
-    /* A 503 invites the client to send the request again. */
+    /* A 503 invites a retry, so a request that is unsafe to repeat gets 507. */
     request_fail(request, is_repeatable ? 503 : 507,
                  "The request has run, but the server has no room to hold its reply of %s.",
                  units_show_bytes(size).text);

@@ -16,7 +16,7 @@ struct request {
     enum wire_kind kind;
     const struct plan_call *call; /* Where the plan counts it, if a deployment made this call. */
     uint64_t affinity;            /* Its affinity key, or 0. */
-    uint64_t ticket;              /* Its ticket in the ring, while it is offered. */
+    uint64_t ticket;              /* Identifies its offer in the ring, while it is offered. */
 
     struct consumer *consumer; /* Set once it is running. */
     struct list in_replica;    /* Its link in that replica's `requests`. */
@@ -46,7 +46,7 @@ static inline bool request_is_websocket(const struct request *request)
 void request_begin(struct deployment *deployment, struct stream *stream, struct bytes path,
                    enum wire_kind kind, const struct plan_call *call);
 
-/* Returns the app's probe at `path`, which follows the route prefix; or NULL. */
+/* Returns the app's health probe at `path`, the part after the route prefix; or NULL. */
 const struct spec_probe *request_find_probe(const struct deployment *deployment, struct bytes path);
 
 /* Encodes the payload of WIRE_REQUEST, up to the body. It lasts until the next call. */

@@ -17,5 +17,5 @@ void runtime_config_on_reply(struct replica *replica, const char *error);
 /* Records that a replica died or hung. If it was applying the config, that counts as a refusal. */
 void runtime_config_on_replica_lost(const struct replica *replica, const char *how);
 
-/* Returns whether no replica has yet to acknowledge a config that it was sent. */
+/* Returns whether the replicas have acknowledged every config that they were sent. */
 bool runtime_config_is_applied(const struct deployment *deployment);

@@ -10,7 +10,7 @@
 
 enum { IDLE_TICK_MS = 1000, FIRST_TICK_MS = 20 };
 
-/* By this time the listener has freed the buffers of idle sockets. */
+/* How long after traffic to call malloc_trim(). By then idle sockets' buffers have been freed. */
 #define TRIM_AFTER_NS SECONDS(2)
 
 /* Returns whether an idle server should plan again: a deployment is waiting or memory is full, and
@@ -75,7 +75,7 @@ static void on_timer(uv_timer_t *timer)
     }
     tick->had_request = false;
     tick->is_fast = is_busy;
-    if (is_busy || is_growing) /* A thread can leak with no request. */
+    if (is_busy || is_growing) /* Poll faster even with no request: a thread can leak. */
         next_ms = pressure_poll_interval_ns(&deployments->plan, now_ns) / MS(1);
     uv_timer_start(timer, on_timer, next_ms, 0);
 }

@@ -3,7 +3,7 @@
 #include "core/consumer.h"
 #include "core/request.h"
 
-/* Credit bounds each WebSocket. This bounds all of a blocked replica's together. */
+/* Limits the bytes queued for a blocked replica over all its WebSockets; credit limits just one. */
 enum { UNSENT_TO_REPLICA_BYTES_MAX = 8 << 20 };
 
 const char *websocket_send(struct request *request, struct bytes *piece, bool is_last)
@@ -104,7 +104,7 @@ void websocket_tick(struct request *request, uint64_t now_ns)
 void websocket_end(struct request *request, int status, bool has_client_left)
 {
     if (has_client_left || request->websocket.is_closed)
-        relay_to_replica(request, true); /* What a client sent before it left still counts. */
+        relay_to_replica(request, true); /* Deliver what the client sent before it left. */
     else if (status == 503)
         close_for_drain(request);
     else

@@ -21,7 +21,7 @@ struct websocket_prefix {
     uint32_t type, size;
 };
 
-/* A request's relay. It is zeroed until the app accepts. */
+/* The state of one WebSocket. It is zeroed until the app accepts the handshake. */
 struct websocket {
     uint64_t handshake_ns;            /* How long the app took to accept. */
     uint64_t uncredited_bytes;        /* Sent to the replica, which has yet to grant credit. */
