@@ -7,12 +7,12 @@
 #include <assert.h>
 #include <stdlib.h>
 
-#define STEP_TIMEOUT_NS SECONDS(5) /* The wait for the figures to change. */
+#define STEP_TIMEOUT_NS SECONDS(5) /* The wait for GPU samples to show a change. */
 #define ROOM_TIMEOUT_NS SECONDS(2)
-#define UNSEEN_EXIT_TIMEOUT_NS SECONDS(1) /* Without pids, the change may be missed. */
+#define UNSEEN_EXIT_TIMEOUT_NS SECONDS(1) /* With no per-pid figures, an exit may not show. */
 
-/* A checkpoint writes to fresh host pages, which a virtual machine may be slow to supply, and one
- * that is cut short ends its deployment's parking. */
+/* The timeout of a park or a wake, plus a time per byte. It is generous: a VM may be slow to supply
+ * fresh host pages, and a checkpoint that is cut short ends its deployment's parking. */
 #define COPY_TIMEOUT_NS SECONDS(10)
 enum { COPY_TIMEOUT_NS_PER_BYTE = 3 };
 
@@ -30,13 +30,13 @@ static bool has_fault(const struct gpu_client *client)
     return false;
 }
 
-/* Returns whether all its GPUs have been sampled since its step began. */
+/* Returns whether all the client's GPUs have been sampled since its current step began. */
 static bool has_figures(const struct gpu_client *client)
 {
     return !has_fault(client) && client->gpus->samples_ended >= client->first_sample;
 }
 
-/* `timeout_ns` may be NEVER. */
+/* Moves the client to `step`, which waits for a fresh GPU sample. `timeout_ns` may be NEVER. */
 static void await_samples(struct gpu_client *client, enum gpu_step step, uint64_t timeout_ns)
 {
     client->step = step;
@@ -53,7 +53,7 @@ static void end(struct gpu_client *client, const char *error)
 
 /* ---- A client's accounts, one on each of its GPUs; gpu_accounting.h has the rules ---- */
 
-/* Returns any account, for the fields that all share: the phase and `is_unmeasured`. */
+/* Returns the client's first per-GPU account, to read what all share: phase and `is_unmeasured`. */
 static const struct gpu_account *accounts_first(const struct gpu_client *client)
 {
     return &client->accounts[__builtin_ctzll(client->gpu_mask)];
@@ -89,7 +89,7 @@ static bool accounts_are_freed(const struct gpu_client *client)
     return true;
 }
 
-/* Sets `bytes` to what it has freed, if that can be told on every one of its GPUs. */
+/* Corrects the client's `bytes` to what its park or exit freed, if that is known on every GPU. */
 static void accounts_correct(struct gpu_client *client)
 {
     uint64_t most = 0;
@@ -188,7 +188,7 @@ static void finish_loading(struct gpu_client *client)
     client->has_loaded = false;
 }
 
-/* Ends a measurement. With no figures by pid, it first waits for parks, wakes and exits nearby. */
+/* Records a loaded client's size. With no per-pid figures, first lets moves on its GPUs finish. */
 static void measure(struct gpu_client *client, bool is_late)
 {
     if (has_fault(client)) {
@@ -301,7 +301,7 @@ static void await_room(struct gpu_client *client, bool is_late)
         if (needed + awaited <= free_bytes)
             continue;
 
-        /* The wait for room runs from when the figures are complete. */
+        /* Restart the timeout while another wake or a GPU fault makes the free memory uncertain. */
         bool is_unsure = awaited || gpu->fault;
         uint64_t deadline_ns = uv_hrtime() + ROOM_TIMEOUT_NS;
         client->deadline_ns = is_unsure ? deadline_ns : units_min(deadline_ns, client->deadline_ns);
@@ -441,7 +441,7 @@ void client_await_turn(struct gpu_client *client, gpu_done *done)
 
 bool client_request_turn(struct gpu_client *client, gpu_done *done)
 {
-    /* Without pids, measuring it needs a sample from before its turn. */
+    /* With no per-pid figures, the client must wait for a baseline sample before it loads. */
     bool may_begin = gpus_are_by_pid(client->gpus) && may_load(client);
     if (may_begin)
         begin_turn(client);

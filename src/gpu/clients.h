@@ -13,12 +13,12 @@ void clients_advance(struct gpus *gpus);
  * may change any client, so advance again before the next. */
 bool clients_call_one_back(struct gpus *gpus);
 
-/* Starts the checkpointer if there is none. cuInit takes seconds, which a park should not pay. */
+/* Starts the helper that parks and wakes, if need be, so no park waits seconds for cuInit. */
 void clients_start_checkpointer(struct gpus *gpus);
 
-/* The two ways to ask for a turn: at once if possible, or always by the callback. */
+/* Ask for a turn to load on the GPU. The first may grant it at once; the second calls back. */
 bool client_request_turn(struct gpu_client *client, gpu_done *done);
 void client_await_turn(struct gpu_client *client, gpu_done *done);
 
-/* Unregisters it, and calls nothing back. */
+/* Unregisters the client, without running its pending callback. */
 void client_forget(struct gpu_client *client);

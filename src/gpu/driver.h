@@ -11,7 +11,7 @@
 /* The time for a helper to load its library: seconds for each GPU, without persistence mode. */
 #define DRIVER_START_NS SECONDS(30)
 
-/* A process that is stuck inside the driver survives SIGKILL. With this many, no more start. */
+/* A helper stuck in the driver survives SIGKILL. With this many stuck, no new helper starts. */
 enum { DRIVER_DYING_MAX = 8 };
 
 struct driver {
@@ -30,10 +30,10 @@ typedef void driver_done(void *context, json_t *answer, const char *error);
 
 void driver_init(struct driver *driver, struct processes *processes, const char *role);
 
-/* Kills its helpers, and calls nothing back. */
+/* Kills the driver's helpers, without running the callbacks of pending calls. */
 void driver_fini(struct driver *driver);
 
-/* Takes `request`. The timeout runs from when the helper is ready. `done` may be NULL. */
+/* Sends and frees `request`. The timeout runs from when the helper is ready. `done` may be NULL. */
 void driver_call(struct driver *driver, json_t *request, uint64_t timeout_ns, driver_done *done,
                  void *context);
 

@@ -15,9 +15,9 @@
 #include <unistd.h>
 
 static struct nvml nvml;
-static char *start_error; /* If set, it is the answer to every request. */
+static char *start_error; /* Why the library failed to start; every request then gets this error. */
 
-/* Takes `message`. */
+/* Sends `message` to the core from any thread, and frees it. */
 static void send_message(json_t *message)
 {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -204,7 +204,7 @@ int driver_helper_main(const char *role)
     signal(SIGPIPE, SIG_IGN); /* A process that dies in its checkpoint must not end the others'. */
     fcntl(WIRE_FD, F_SETFD, FD_CLOEXEC); /* The libraries may run nvidia-modprobe. */
 
-    /* The toolkit's stub prints a banner, and this may be the output of `--json`. */
+    /* Discard stdout: the CUDA toolkit's stub library prints a banner that would break `--json`. */
     int nowhere = open("/dev/null", O_WRONLY | O_CLOEXEC);
     if (nowhere >= 0)
         dup2(nowhere, STDOUT_FILENO);

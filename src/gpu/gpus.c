@@ -21,7 +21,7 @@
 #define RETRY_FIRST_NS SECONDS(1)
 
 enum { RETRY_DOUBLINGS_MAX = 9 };
-enum { FAILURES_MAX = 8 }; /* Counts attempts that had a context and decided nothing. */
+enum { FAILURES_MAX = 8 }; /* Inconclusive park tests, with a context, before giving up. */
 
 static void on_released(struct gpu_client *client, const char *error)
 {
@@ -132,7 +132,7 @@ static void on_turn(struct gpu_client *client, const char *error)
     make_context(client->gpus, on_context);
 }
 
-/* Returns how many clients a probe on this GPU could delay, or -1 if it cannot run there. */
+/* Returns how many clients the park test could delay on this GPU, or -1 if it cannot run there. */
 static int count_clients_delayed(const struct gpu *gpu)
 {
     int count = 0;
@@ -146,7 +146,7 @@ static int count_clients_delayed(const struct gpu *gpu)
     return gpu->free_bytes >= ROOM_BYTES ? count : -1;
 }
 
-/* Begins an attempt if one is due, and some GPU is quiet and has room. It calls nothing back. */
+/* Starts the park test if it is due, and some GPU is quiet and has room. Runs no callback. */
 static void park_probe_begin_if_due(struct gpus *gpus)
 {
     struct park_probe *probe = &gpus->probe;

@@ -23,7 +23,7 @@ struct gpu {
     uint64_t foreign_bytes; /* Memory in use by no client of ours, as last known. */
     bool is_exclusive;
     char *fault;  /* Why the driver has no figures for this GPU, or NULL. */
-    bool is_lost; /* It has fallen off its bus. */
+    bool is_lost; /* The GPU has fallen off its bus. */
     uint64_t sampled_ns;
 
     /* Private. */
@@ -41,15 +41,15 @@ enum gpu_step {
     GPU_IDLE,
     GPU_AWAITING_TURN,
     GPU_MEASURING,
-    GPU_INSPECTING, /* A sample that shows whether it can be parked. */
+    GPU_INSPECTING, /* Waits for a sample that shows whether the client can be parked. */
     GPU_CHECKPOINTING,
-    GPU_FREEING, /* A sample that shows its memory as free. */
+    GPU_FREEING, /* Waits for a sample that shows the client's memory as free. */
     GPU_AWAITING_ROOM,
-    GPU_RECOVERING, /* A sample, before a restore that needs no room. */
+    GPU_RECOVERING, /* Waits for a sample, then restores without checking for room. */
     GPU_RESTORING,
-    GPU_RESTORED, /* A sample that shows its memory as back. */
+    GPU_RESTORED, /* Waits for a sample that shows the memory back on the GPU. */
     GPU_RELEASING,
-    GPU_ENDED, /* Only its callback is left. */
+    GPU_ENDED, /* The operation is over, and its callback has yet to run. */
     GPU_RELEASED,
 };
 
@@ -87,12 +87,12 @@ struct gpu_client {
     char *error;
 };
 
-/* Declares `index`, which takes each index of `devices` that is in the client's mask. */
+/* Loops `index` over the client's GPUs, as indices of `devices`. */
 #define CLIENT_EACH_GPU(index, client)                                                             \
     for (unsigned(index) = 0; (index) < PLAN_GPUS_MAX && (client)->gpu_mask >> (index); (index)++) \
         if ((client)->gpu_mask >> (index) & 1)
 
-/* Private. See gpus.c. */
+/* A trial park and wake of a test process, to learn whether parking works. Private to gpus.c. */
 struct park_probe {
     struct driver process;
     struct gpu_client client;
@@ -126,7 +126,7 @@ struct gpus {
     bool must_advance;                  /* An operation may be able to go on without a sample. */
     bool is_monitored, is_closed;
     uint64_t faulty_since_ns; /* Since when some GPU has had a fault, or 0. */
-    uint64_t replaced_ns;     /* When the sampler was last replaced for that. */
+    uint64_t replaced_ns;     /* When the sampler helper was last restarted for a fault. */
 };
 
 /* Starts discovery. Set `on_sample` afterwards, and check `is_known` before the loop sleeps. */
@@ -153,11 +153,11 @@ void gpus_monitor(struct gpus *gpus);
 
 /* ---- Clients ---- */
 
-/* `loaded_bytes` points to the expected size, from a similar client; NULL if there is none yet. */
+/* Starts tracking a client. `loaded_bytes` is its expected size, from a similar client, or NULL. */
 void gpu_client_register(struct gpus *gpus, struct gpu_client *client, uint64_t gpu_mask,
                          const uint64_t *loaded_bytes);
 
-/* These two accept an unregistered client. Held bytes are the sum over its GPUs; 0 when parked. */
+/* Both accept an unregistered client. The second sums its memory over its GPUs; 0 when parked. */
 void gpu_client_set_pid(struct gpu_client *client, pid_t pid);
 uint64_t gpu_client_held_bytes(const struct gpu_client *client);
 
@@ -169,9 +169,9 @@ void gpu_client_expedite(struct gpu_client *client);
 
 /* ---- Operations. A client has one at a time, except that a release supersedes any other. ---- */
 
-/* Call it before the process touches a GPU. Returns true if it may now; or else calls `done`, with
- * no error, when it may. It waits for the park probe. Unless gpus_are_by_pid(), an unmeasured
- * client loads alone on its GPUs, although none waits more than a minute for any one other. */
+/* Asks for a turn to load; call it before the process touches a GPU. Returns true if granted now,
+ * or else calls `done` later, with no error. It waits for any park test. Unless gpus_are_by_pid(),
+ * an unmeasured client loads alone on its GPUs, but none waits over a minute for any one other. */
 bool gpu_client_request_turn(struct gpu_client *client, gpu_done *done);
 
 /* Ends the turn of a client that has loaded, and updates `bytes` and the devices' figures. Fails if
@@ -186,7 +186,7 @@ void gpu_client_park(struct gpu_client *client, gpu_done *done);
  * room: by the last figures, if the driver does not answer. */
 void gpu_client_wake(struct gpu_client *client, gpu_done *done);
 
-/* Tries to make it run again after a failed park or wake. It must still hold its seat. */
+/* Tries to make the process run again after a failed park or wake. It must still hold its seat. */
 void gpu_client_recover(struct gpu_client *client, gpu_done *done);
 
 /* Forgets a client whose process has exited, once the driver shows its memory as free or has taken

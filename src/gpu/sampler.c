@@ -163,7 +163,7 @@ static void on_sampled(void *context, json_t *answer, const char *error)
         end_discovery(gpus, error);
     gpus->advance(gpus);
 
-    /* If a later sample has been asked for, the caller would mistake this one for it. */
+    /* Skip `on_sample` if a later sample is wanted: the caller would mistake this one for it. */
     if (!is_first && !gpus->is_closed && gpus->samples_ended >= gpus->sample_promised &&
         gpus->on_sample)
         gpus->on_sample(gpus);
@@ -272,7 +272,7 @@ void sampler_schedule(struct gpus *gpus)
 
 uint64_t gpus_sample(struct gpus *gpus)
 {
-    /* The first sample is part of discovery, and does not call `on_sample`. */
+    /* Wait for the second sample at least: the first is discovery's, and skips `on_sample`. */
     gpus->sample_promised = gpus->samples_wanted = units_max(gpus->samples_begun, 1) + 1;
     sampler_schedule(gpus);
     return gpus->sample_promised;
