@@ -18,12 +18,12 @@ enum { CONTROL_CONNECTIONS_MAX = 256 };
 
 extern const char dashboard_html[], dashboard_css[], dashboard_js[], dashboard_charts_js[];
 
-/* The page may load nothing from elsewhere, and run no inline script, such as in an app's name. */
+/* The dashboard may load nothing from elsewhere, nor run inline script, as from an app's name. */
 static const char content_policy[] =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; base-uri 'none'; frame-ancestors 'none'";
 
-/* Takes `json`, and returns the status 200. */
+/* Appends `json` to `body` as text, releases `json`, and returns the HTTP status 200. */
 static int add_json(struct buffer *body, json_t *json)
 {
     char *text = json_dumps(json, JSON_COMPACT | JSON_REAL_PRECISION(13));
@@ -43,7 +43,7 @@ static struct bytes find_parameter(struct bytes query, struct bytes name)
     return (struct bytes){0};
 }
 
-/* Each writer returns a status: 200, or 400 with a body that says what is wrong with the query. */
+/* Writes an admin route's body. Returns 200, or 400 with a body that says why the query is bad. */
 typedef int route_writer(struct admin *admin, struct bytes query, struct buffer *body);
 
 static int write_status(struct admin *admin, struct bytes query, struct buffer *body)
@@ -259,7 +259,7 @@ static bool is_our_folder(const char *folder)
     return is_ours;
 }
 
-/* The server's own flags apply to the new apps too, apart from those that describe its target. */
+/* Handles POST /deploy. The new apps inherit the server's flags, except those about its target. */
 static void deploy(struct stream *stream, json_t *body)
 {
     const struct admin *admin = stream->owner;

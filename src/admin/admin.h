@@ -23,5 +23,5 @@ struct admin {
     unsigned stop_requests; /* Counts /stop and signals. The second stops the server at once. */
 };
 
-/* The memory must outlive the loop. */
+/* Sets up both listeners, unbound, and starts the history. `admin` must outlive the event loop. */
 void admin_init(struct admin *admin, struct rollout *rollout);

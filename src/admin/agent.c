@@ -85,8 +85,8 @@ static struct advertised_capacity find_capacity(struct agent *agent,
     return advertised_capacity_of(&facts);
 }
 
-/* Returns the answer. HAProxy keeps whatever an answer leaves out, so "ready up" undoes "drain" and
- * "down". */
+/* Returns the reply to HAProxy's check of the app `name`. HAProxy keeps any state that a reply
+ * leaves out, so a healthy one says "ready up" to undo an earlier "drain" or "down". */
 static char *describe(struct agent *agent, struct bytes name)
 {
     if (agent->is_draining || !agent->ingress->deployments->has_started)

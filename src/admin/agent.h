@@ -29,11 +29,11 @@ struct agent {
     int port_copy_fd; /* A duplicate of the public port's socket, or -1. */
 };
 
-/* The agent's memory must outlive the loop. */
+/* Sets up the agent with its port closed. `agent` must outlive the event loop. */
 void agent_init(struct agent *agent, uv_loop_t *loop, const struct ingress *ingress);
 void agent_fini(struct agent *agent);
 
-/* The public port must be bound. Returns 0 or a libuv error. */
+/* Listens for agent checks. The public port must be bound first. Returns 0 or a libuv error. */
 int agent_open(struct agent *agent, const char *host, uint16_t port);
 
 /* Answers "drain" from now on. Returns whether every balancer has had time to see that, and so to

@@ -20,7 +20,7 @@ static const char *find_fault(const char *folder)
         return "its path is too long for a socket";
     if ((mkdir(folder, 0700) && errno != EEXIST) || lstat(folder, &found))
         return strerror(errno);
-    /* Anyone can make a folder in /tmp before we do. */
+    /* Check the owner and mode, since another user could have made this folder in /tmp first. */
     if (!S_ISDIR(found.st_mode) || found.st_uid != geteuid() || found.st_mode & 022)
         return "it is not a folder that only you can write to";
     return NULL;

@@ -4,13 +4,13 @@
 
 #include <stdbool.h>
 
-/* Makes the folder, or its subfolder for the servers of `hotdesk tune`, which other commands do not
- * search. Returns the path for the caller to free, or NULL after a warning. */
+/* Makes the folder of control sockets, or its subfolder for `hotdesk tune`'s servers, which other
+ * commands skip. Returns the path for the caller to free, or NULL after a warning. */
 char *discovery_folder(bool is_for_trials);
 
 /* Returns a path for a new socket, whose name begins with our pid and a dash. If there is no usable
  * folder it returns the bare name, which still identifies this server. */
 char *discovery_new_path(void);
 
-#define DISCOVERY_VARIABLE "_HOTDESK_CONTROL" /* Gives that path to the server's children. */
+#define DISCOVERY_VARIABLE "_HOTDESK_CONTROL" /* Tells child processes the socket's path. */
 #define DISCOVERY_SUFFIX ".sock"

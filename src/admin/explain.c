@@ -58,7 +58,7 @@ static struct symptoms collect_symptoms(struct deployment *deployment, uint64_t 
     return symptoms;
 }
 
-/* A negative figure is unknown. */
+/* Returns `figure` as JSON, or null if it is negative, which means unknown. */
 static json_t *real_or_null(double figure)
 {
     return figure < 0 ? json_null() : json_real(figure);

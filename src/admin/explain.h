@@ -7,5 +7,5 @@
 
 struct deployments;
 
-/* `window_ns` is from a second to METER_WINDOW_MAX_NS. */
+/* Returns /explain for the last `window_ns`, which is from a second to METER_WINDOW_MAX_NS. */
 json_t *explain_describe(struct deployments *deployments, uint64_t window_ns);

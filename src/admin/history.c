@@ -16,7 +16,7 @@ static int64_t wall_ms(void)
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-/* Figures are summed, because both versions of a deployment have one label during an update. */
+/* Adds `amount` to `sums[key]`. During an update, two versions of a deployment share one key. */
 static void add_to(json_t *sums, const char *key, double amount)
 {
     double before = json_number_value(json_object_get(sums, key));
@@ -84,7 +84,7 @@ void history_add(struct history *history, char *json, int64_t now_ms)
         (struct history_frame){from_ms, now_ms, json};
 }
 
-/* Records a frame. It takes time in proportion to replicas times GPUs. */
+/* Records a sample for the dashboard. It takes time in proportion to replicas times GPUs. */
 static void on_timer(uv_timer_t *timer)
 {
     struct history *history = CONTAINER_OF(timer, struct history, timer);

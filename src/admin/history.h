@@ -21,7 +21,7 @@ struct history {
     size_t bytes;      /* The size of all the JSON. */
 };
 
-/* Starts recording. The memory must outlive the loop. */
+/* Starts recording a frame every two seconds. `history` must outlive the event loop. */
 void history_init(struct history *history, struct deployments *deployments);
 void history_fini(struct history *history);
 

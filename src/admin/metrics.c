@@ -50,7 +50,7 @@ static void begin_metric(struct page *page, const char *name, const char *kind, 
     exposition_add_head(page->out, name, kind, help);
 }
 
-/* Sets a deployment's labels. Returns false for any version of it but the primary. */
+/* Sets a deployment's labels. Returns false, to skip it, unless /status shows this version. */
 static bool begin_series(struct page *page, const struct deployment *deployment)
 {
     buffer_clear(&page->labels);
@@ -133,7 +133,7 @@ static void write_deployments(struct deployments *deployments, struct page *page
         add_gpu_bytes(page, deployment);
 }
 
-/* A negative value is unknown, and is left out. */
+/* Writes the current metric for one GPU, unless `value` is negative, which means unknown. */
 static void add_for_gpu(struct page *page, const struct gpu *gpu, double value)
 {
     char number[16];

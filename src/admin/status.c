@@ -25,7 +25,7 @@ const char *status_name_state(enum plan_state state)
     return "draining";
 }
 
-/* These return null for 0, which means unknown. */
+/* Returns `value` as JSON, or null for 0, which means unknown. So does seconds_or_null(). */
 static json_t *integer_or_null(uint64_t value)
 {
     return value ? json_integer((json_int_t)value) : json_null();
@@ -139,7 +139,8 @@ static json_t *describe_app(const struct app *app)
                      "version", (json_int_t)app->spec.version, "deployments", deployments);
 }
 
-/* Lists each app's primary version, or else all the others. Quadratic only during an update. */
+/* Lists each app's primary version (active, else pending, else draining), or with `are_primary`
+ * false, all the other versions. Quadratic only during an update. */
 static json_t *describe_apps(const struct deployments *deployments, bool are_primary)
 {
     json_t *all = json_array();

@@ -42,7 +42,7 @@ struct server {
     uv_prepare_t before_sleep;
     uv_idle_t poller; /* While this is active, the loop polls and does not sleep. */
     struct busy_poll busy_poll;
-    bool has_second_core;   /* The machine has one, whatever --cpus says. */
+    bool has_second_core;   /* Two or more CPU cores are available, whatever --cpus says. */
     uv_timer_t drain_timer; /* Runs from the start of the drain until its deadline. */
     uv_signal_t signals[3];
 };
@@ -130,7 +130,7 @@ static bool open_admin(struct server *server)
     bool is_ours = port && may_overlap(host, spec->host) &&
                    (port == server->ingress.listener.port || port == spec->agent_port);
     int error = is_ours ? UV_EADDRINUSE : listener_bind(&server->admin.port, host, port);
-    /* A second server, or Ray's dashboard, is no reason not to start. */
+    /* If another server or Ray's dashboard has the default port, take any free one. */
     if (error == UV_EADDRINUSE && spec->admin_port < 0) {
         error = listener_bind(&server->admin.port, host, 0);
         log_info("port %u is in use, so the admin port is %u", port, server->admin.port.port);
@@ -173,7 +173,8 @@ static bool open_public(struct server *server)
 
 /* ---- Starting ---- */
 
-/* Ports are bound before any import, so that one in use is reported before a model loads. */
+/* Binds and opens the ports as the first update advances. They are bound before any import, so
+ * that a port in use is reported before a model loads. */
 static bool on_first_milestone(void *context, enum update_milestone milestone,
                                const struct spec *spec)
 {
@@ -294,7 +295,7 @@ static int advance(struct server *server)
     return -1;
 }
 
-/* Yields the core, because the kernel often queues the replica that we notified behind us. */
+/* Yields the CPU while busy-polling: the kernel often queues the replica we just woke behind us. */
 static void on_poll(uv_idle_t *handle)
 {
     (void)handle;

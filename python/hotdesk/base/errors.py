@@ -27,7 +27,7 @@ class UserError(HotdeskError):
 
 
 class Unshareable(HotdeskError):
-    """Raised by `construct_once`. Its message completes "its constructor ..."."""
+    """A constructor cannot run before the fork. The message completes "its constructor ..."."""
 
 
 def _log(level: str, message: str) -> None:
@@ -64,7 +64,7 @@ def place_of(function: object) -> str:
 
 
 def text_of(error: BaseException, describe: Callable[[BaseException], str] = str) -> str:
-    """Returns an error's text. That runs the error's own code; if it fails, returns its type."""
+    """Returns an error's text, or the name of its type if its `__str__` or `describe` raises."""
     try:
         return describe(error)
     except BaseException:

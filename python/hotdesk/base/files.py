@@ -9,7 +9,7 @@ _TEXT_BYTES_MAX = 16 << 20
 
 
 def read_bounded(path: str, bytes_max: int, *, kind: str, remedy: str) -> bytes:
-    """Returns the content. `kind` completes "the limit for ...", and `remedy` follows that."""
+    """Reads a file of at most `bytes_max`. `kind` and `remedy` word the error for a larger one."""
     try:
         with open(path, "rb") as file:
             content = file.read(bytes_max + 1)

@@ -43,7 +43,7 @@ def find_file(module: str, folder: str) -> str | None:
 
 
 def peek(import_path: str, app_dir: str, *, containing: str = "") -> ast.Module:
-    """Parses the module of an import path, as `python_source.read` does."""
+    """Parses an import path's module without running it. See `python_source.read`."""
     return python_source.read(find_file(split(import_path)[0], app_dir), containing=containing)
 
 

@@ -18,7 +18,7 @@ from hotdesk.base.import_hooks import after_import, replacing
 
 IS_JSON = os.environ.get("_HOTDESK_LOG_FORMAT") == "json"
 
-# Returns the replica and the request that the calling thread works for. A replica replaces it.
+# Returns the calling thread's replica and request, as log fields. A replica sets this hook.
 identify: Callable[[], dict[str, Any]] = dict
 
 _PARTIAL_BYTES_MAX = 64 << 10  # A partial line is written out beyond this.
@@ -30,7 +30,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_own_stderr: TextIO | None = None  # The user's code may replace, detach or close `sys.stderr`.
+_own_stderr: TextIO | None = None  # For our log, as user code may replace or close `sys.stderr`.
 
 
 def start() -> None:
@@ -155,7 +155,7 @@ class _Lines(io.BufferedIOBase):
     def __init__(self, stream: TextIO) -> None:
         self.name, self._fd = stream.name, stream.fileno()
         self._thread = threading.local()
-        self._open_line: dict[str, Any] | None = None  # The writer of an unfinished line.
+        self._open_line: dict[str, Any] | None = None  # Who left the output in mid-line, if anyone.
 
     @property
     def raw(self) -> "_Lines":

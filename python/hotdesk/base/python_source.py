@@ -40,12 +40,12 @@ def imported_names(tree: ast.Module) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom):
             prefix = "." * node.level + (f"{node.module}." if node.module else "")
             yield from (prefix + alias.name for alias in node.names)
-        else:  # An expression holds no statement, and skipping those is much faster.
+        else:  # Skip expressions, which cannot hold an import. That is much faster.
             nodes += (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr))
 
 
 def compiled_imports(code: CodeType) -> Iterator[str]:
-    """Yields the same names from a module's bytecode, in a tenth of the time of a second parse."""
+    """Like `imported_names`, but reads bytecode, in a tenth of the time of a second parse."""
     has_import = opmap["IMPORT_NAME"] in code.co_code[::2]
     for kind, arguments in ModuleFinder().scan_opcodes(code) if has_import else ():
         if kind != "store":

@@ -2,7 +2,7 @@
 
 import re
 
-# The second form is a password with a slash that should have been escaped.
+# Matches a URL's `user:password@`. The second alternative allows an unescaped / in the password.
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:\[]*:(?!\d+/)\S*?)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s`'\")]*")
 

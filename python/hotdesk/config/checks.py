@@ -94,7 +94,7 @@ class Table:
     """Checks a mapping. A null counts as absent, unless its key is `nullable`."""
 
     keys: Mapping[str, Check]
-    renamed: Mapping[str, str] = field(default_factory=dict)  # From old names to new, which win.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # Old key to new. The new key wins.
     nullable: tuple[str, ...] = ()
     # Whether unknown keys in code are kept. In a file they are always dropped with a warning.
     tolerant: bool = False
@@ -121,7 +121,7 @@ class Table:
         if where := place(given, key):
             if tls.is_asked_by(key, given[key]):
                 raise UserError(f"{where}: {tls.refusal(key)}")
-            if not str(key).startswith("x-"):  # By custom, these only hold anchors.
+            if not str(key).startswith("x-"):  # By custom, x- keys only hold YAML anchors.
                 warn_unknown(given, key, self.keys)
             return {}
         if not self.tolerant:
@@ -167,7 +167,7 @@ def boolean(value: Any) -> bool:
 
 
 def number(least: float = 0, most: float = math.inf, *, above: bool = False) -> Check:
-    """Also accepts a number in quotes, and 1e3, which is text to YAML."""
+    """Returns a check for a number in a range. It accepts "5" and 1e3, which are text to YAML."""
     expected = f"a number above {least}" if above else f"a number{_range(least, most)}"
 
     def check(value: Any) -> float:
@@ -190,7 +190,7 @@ def whole(least: float, most: float = math.inf) -> Check:
 
 
 def size(least: int, example: str) -> Check:
-    """As in the flags and in Kubernetes, G and GB are decimal, and Gi and GiB binary."""
+    """Returns a check for a size. As in Kubernetes, G and GB are decimal, Gi and GiB binary."""
 
     def check(value: Any) -> int:
         if found := re.fullmatch(_SIZE, str(value)):
@@ -204,7 +204,7 @@ def size(least: int, example: str) -> Check:
 
 
 def either(word: Any, check: Check) -> Check:
-    """Accepts one special value, or else what the check does."""
+    """Returns a check that accepts the special value `word`, or whatever `check` accepts."""
 
     def check_either(value: Any) -> Any:
         try:
@@ -245,7 +245,7 @@ def mapping(value: Any) -> Any:
 
 
 def environment(given: Any) -> dict[str, str]:
-    """Checks and expands variables, which may use earlier ones. No error shows a value."""
+    """Checks and expands environment variables, which may use earlier ones. Errors hide values."""
     variables: dict[str, str] = {}
     for name, value in mapping(given).items():
         if not re.fullmatch(r"[^=\0]+", str(name)):
@@ -262,7 +262,7 @@ def environment(given: Any) -> dict[str, str]:
 
 
 def _without_itself(name: str, search_path: str) -> str:
-    """Drops the reference from `LD_LIBRARY_PATH: ${LD_LIBRARY_PATH}:/opt/lib`, for an unset one."""
+    """Drops an unset search path's reference to itself: `${MY_PATH}:/opt` becomes `/opt`."""
     others = (part for part in search_path.split(":") if part != f"${{{name}}}")
     return ":".join(others) or search_path
 
@@ -283,7 +283,7 @@ def expand(written: str, variables: Mapping[str, str], *, in_any_case: bool = Fa
     """Replaces `${NAME}`, `${NAME:-default}` and `$NAME`.
 
     `$NAME` and `${name}` stay as written if unset, since passwords and prompts contain such text.
-    With `in_any_case`, the second raises `UnsetVariable`, as `${NAME}` does.
+    With `in_any_case`, an unset `${name}` raises `UnsetVariable`, as `${NAME}` does.
     """
 
     def value_of(found: re.Match[str]) -> str:
@@ -318,7 +318,7 @@ def _range(least: float, most: float) -> str:
 
 
 def _to_float(value: Any) -> float:
-    """Returns NaN, which is in no range, for all that is not a finite number."""
+    """Converts to float. Anything but a finite number gives NaN, which fails every range check."""
     try:
         found = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):

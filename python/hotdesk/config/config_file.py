@@ -23,8 +23,8 @@ EXPANDED_CHARACTERS_MAX = 2 << 20  # With every alias written out.
 
 _TAG = "tag:yaml.org,2002:"
 _INDENTING_TAB = re.compile(r"^ *\t(?=[ \t]*[^\s#\0])", re.MULTILINE)
-_MARK_IN_TEXT = re.compile(r"(?<=[^\s\[{,])\?|\?(?=[^\s\0])")  # Any other starts a key.
-# Text that is copied from a web page often has these where YAML needs a plain space.
+_MARK_IN_TEXT = re.compile(r"(?<=[^\s\[{,])\?|\?(?=[^\s\0])")  # A `?` that starts no key.
+# Finds a no-break or wide space where YAML needs a plain one, as in text copied from a web page.
 _ODD_SPACE = re.compile(r"[ -]*(\w+:)?[\xa0\u3000]")
 _ODD_SPACE_PROBLEM = "this line has a no-break or wide space. Use plain ones"
 _TOO_DEEP = f"values are nested over {DEPTH_MAX} deep, or an alias holds itself. Flatten them"
@@ -70,7 +70,7 @@ def _parse(content: bytes, path: str) -> list[Any]:
 
 
 def refuse_repeats(values: Iterable[tuple[Section, str, str]]) -> None:
-    """Takes triples of an app's section, a key and its value. No two apps may share a value."""
+    """Raises if two apps have the same value for a key. Each item is (app section, key, value)."""
     taken: dict[tuple[str, str], str] = {}
     for section, key, value in values:
         if (key, value) in taken:
@@ -109,7 +109,7 @@ class _Parser(yaml.SafeLoader):
                 f"YAML does not allow the character {chr(error.character)!r}. Save the file as "
                 "UTF-8, with no control characters",
             ) from None
-        # JSON is YAML too, but for numbers such as 1e-5, which are text to YAML 1.1.
+        # Detect JSON, whose numbers need JSON's rules: YAML 1.1 would read 1e-5 as text.
         self._is_json = re.match(r'\ufeff?\s*\{\s*"', self.buffer)
         self._indenting_tabs = {found.end() - 1 for found in _INDENTING_TAB.finditer(self.buffer)}
 
@@ -186,7 +186,7 @@ class _Parser(yaml.SafeLoader):
                 return json.loads(node.value)
         try:
             if is_scalar and kind in ("str", "timestamp", "merge", "value"):
-                # PyYAML leaves apart the halves of an escaped pair, such as "\ud83d\ude00".
+                # Join surrogate pairs, which PyYAML leaves in halves, such as "\ud83d\ude00".
                 return node.value.encode("utf-16", "surrogatepass").decode("utf-16")
             if is_scalar and kind in ("null", "bool", "int", "float"):
                 return self.yaml_constructors[node.tag](self, node)

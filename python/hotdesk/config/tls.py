@@ -26,7 +26,7 @@ def is_asked_by(key: Any, value: Any) -> bool:
 
 
 def refuse_variables(server: str) -> None:
-    """Refuses the environment variables that stand for that server's --ssl-* flags."""
+    """Refuses the variables that turn on TLS in `server`, such as UVICORN_SSL_CERTFILE."""
     for variable in f"{server}_SSL_CERTFILE", f"{server}_SSL_KEYFILE":
         if os.environ.get(variable):
             raise UserError(refusal(f"{variable} from the environment"))

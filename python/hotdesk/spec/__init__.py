@@ -26,7 +26,7 @@ SettingsTable = Sequence[dict[str, Any]]  # From settings_describe() in src/spec
 
 @dataclass(kw_only=True)
 class Target:
-    """What the user typed."""
+    """What to serve, as given on the command line or by one app of a hotdesk.yaml."""
 
     text: str
     arguments: dict[str, Any]  # key=value, or the `args` of a hotdesk.yaml
@@ -38,16 +38,16 @@ class Target:
 
 @dataclass(kw_only=True)
 class Template:
-    """Everything that is fixed before the user's code is imported."""
+    """Describes a template process: all that is fixed before the user's code is imported."""
 
     framework: str  # A package in hotdesk.frameworks.
     code: dict[str, Any]  # JSON for that package's `load`; the core only compares it.
-    module: str  # Names the import. Apps that agree in this and the environment share one.
+    module: str  # What is imported. Apps with the same module and environment share one import.
     env: dict[str, str] = field(default_factory=dict)
     cpus: float | None = None  # Sizes thread pools. None: an equal share of the cores.
     gpus: float | None = None  # For each replica; 0 hides them all. None: undeclared.
     command: list[str] | None = None  # A program to run as the replica, in place of Python.
-    replicas: int = 1  # Only in a guess: how many are likely to share the cores at first.
+    replicas: int = 1  # Only in a manifest: how many are likely to share the cores at first.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Reply:
     body: str
 
 
-# The defaults for every framework. They are Ray Serve's words, which its clients may match.
+# Every framework's default error replies. The texts are Ray Serve's, which its clients may match.
 _NOT_FOUND = Reply(
     status=404, body="Path '{path}' not found. Ping http://.../-/routes for available routes."
 )
@@ -97,7 +97,7 @@ class AppManifest:
     name: str
     template: Template
     description: "App | None" = None  # For an app that needs no import to be described.
-    # These two come from hotdesk.yaml. The core adds `env` to each of the app's templates.
+    # `env` and `overrides` come from hotdesk.yaml. The core adds `env` to the app's templates.
     env: dict[str, str] = field(default_factory=dict)
     overrides: list[Override] = field(default_factory=list)  # A later one beats an earlier one.
 
@@ -107,15 +107,15 @@ class Manifest:
     apps: list[AppManifest]
     http: Http = field(default_factory=Http)
     settings: dict[str, Any] = field(default_factory=dict)  # The server's, from hotdesk.yaml.
-    # Whether a config file lists these apps. Those that an earlier file listed are then removed.
+    # Whether a config file lists these apps. If so, apps left by earlier files are removed.
     is_file: bool = False
 
 
 @dataclass(kw_only=True)
 class Lane:
-    """Requests that share a limit. A deployment's first lane takes what no other lists."""
+    """Routes that share a concurrency limit. The first lane takes paths that no other lists."""
 
-    slots: int  # How many of them one replica may have unfinished.
+    slots: int  # How many of the lane's requests one replica may have unfinished.
     paths: list[str] = field(default_factory=list)  # Exact, and below the app's route prefix.
     # Whether `auto_batch` can batch the lane's code. The lane then gets at least TURNS_MAX slots.
     takes_turns: bool = False
@@ -124,7 +124,7 @@ class Lane:
 
 @dataclass(kw_only=True)
 class Scaling:
-    """A fixed count has `min_replicas == max_replicas`, and is not `raisable`."""
+    """Autoscaling options. A fixed count has equal minimum and maximum, and is not `raisable`."""
 
     min_replicas: int = 1
     max_replicas: int = 1
@@ -152,14 +152,14 @@ class Deployment:
     evictable: bool | None = None
     # Why `replicas_per_process` cannot be used, and the remedy; None if it can.
     one_per_process_because: str | None = None
-    calls: list[str] = field(default_factory=list)  # Deployments of its app, later in the list.
+    calls: list[str] = field(default_factory=list)  # Deployments it calls: later ones of its app.
     # Requests with the same value in this header, and calls with the same `affinity`, favour the
-    # replicas that have that among the last `affinity_keys` which they served.
+    # replicas that served that value recently. Each remembers its last `affinity_keys` values.
     affinity_header: str | None = None
     affinity_keys: int = 0
     max_queued_requests: int | None = None
     max_unfinished_requests: int | None = None  # Waiting and running, in all lanes together.
-    overload_reply: Reply = _OVERLOAD  # For a request beyond either of those limits.
+    overload_reply: Reply = _OVERLOAD  # Sent if too many requests are queued or unfinished.
     request_timeout_s: float | None = None
     timeout_excludes_replies: bool = False  # Once a reply has started, it may take any time.
     timeout_excludes_calls: bool = False  # The timeout is for HTTP alone, unless the user sets it.
@@ -169,9 +169,9 @@ class Deployment:
     health_check_period_s: float = 10
     health_check_timeout_s: float = 30
     drain_timeout_s: float | None = None
-    cuts_streams: bool = False  # The user chose the drain timeout, so it applies to every drain.
+    cuts_streams: bool = False  # The drain timeout cuts streams in every drain, not only at exit.
     access_log: Literal["text", "json", "off"] | None = None
-    runtime_config: str | None = None  # What running replicas can take; see `Service.configure`.
+    runtime_config: str | None = None  # Changes with no restart; see `Service.configure`.
 
 
 @dataclass(kw_only=True)
@@ -195,6 +195,6 @@ class App:
     # Whether the core keeps web pages from calling the app on a loopback port that has no key.
     # For apps whose routes hotdesk provides, since the user's code cannot do that itself.
     refuses_other_origins: bool = False
-    # Stands for the templates' `code`, less what the rest of this spec says too. An update that
-    # leaves it and the app's files as they are need not restart a replica. None: all of `code`.
+    # An update compares this in place of the templates' `code`; it omits what other fields say.
+    # If it and the app's files are unchanged, no replica need restart. None: compare all of `code`.
     identity: str | None = None

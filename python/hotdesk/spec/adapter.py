@@ -43,7 +43,7 @@ class OtherFramework(HotdeskError):
 
 
 class WrongFramework(HotdeskError):
-    """What a template sees of `OtherFramework`: the template that the other adapter asks for."""
+    """Replaces `OtherFramework` in a template, and holds the `Template` the right adapter wants."""
 
     def __init__(self, template: spec.Template) -> None:
         self.template = template
@@ -68,11 +68,11 @@ class Replica:
     app: str
     deployment: str
     number: int  # Unique for the life of the server.
-    rank: int  # The lowest number that no living sibling had.
+    rank: int  # The lowest index that no other live replica of the deployment had.
     world_size: int
     route_prefix: str  # "" for the root.
     version: int = 0  # The app's version, which rises whenever an update replaces the app.
-    # Whether others are constructed from the same `Code`, in this process. See `consumers`.
+    # Whether other replicas are constructed from the same `Code` in this process. See `consumers`.
     shares_process: bool = False
     # The deployment's settings that are in force, by their keys in src/spec/settings.c.
     settings: dict[str, Any] = field(default_factory=dict)
@@ -91,12 +91,13 @@ class Service:
 
     app: AsgiApp
     state: dict[str, Any] | None = None  # Copied into each scope.
-    takes_websockets: bool = False  # Whether `app` gets such scopes too, or they get a 403.
-    # When a client or a caller leaves, `receive` says so and `send` does nothing, as under uvicorn.
-    # Otherwise the request is cancelled, with the calls that it has made.
+    takes_websockets: bool = False  # If false, WebSocket requests get a 403 and never reach `app`.
+    # If true, a request outlives its client or caller, as under uvicorn: `receive` reports the
+    # disconnect and `send` does nothing. If false, it is cancelled, with the calls it has made.
     runs_on_after_disconnect: bool = False
     check_health: Callable[[], Awaitable[None]] | None = None  # Raises if unhealthy.
-    # Takes what `calls.start` was given. For a stream it returns an async iterator of the items.
+    # Handles a call from another deployment, with the route and arguments given to `calls.start`.
+    # For a stream it returns an async iterator of the items.
     answer: Answer | None = None
     # Takes a new runtime config, while requests may be running. Raises to refuse it.
     configure: Callable[[str | None], Awaitable[None]] | None = None
@@ -121,5 +122,5 @@ class Code(Protocol):
     def construct_once(self, stand_in: Replica) -> "Code":
         """Runs the constructor before replicas fork; returns code whose `construct` does the rest.
 
-        Only the names and the route of `stand_in` are true. May raise `errors.Unshareable`.
+        `stand_in` is a placeholder with only real names and route. May raise `errors.Unshareable`.
         """

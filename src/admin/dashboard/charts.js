@@ -43,7 +43,7 @@ export function lines(view, valueOf, { colour, top, isFilled }) {
       if (run.length) runs.push([]);
       continue;
     }
-    // A long frame means that the value was steady, so draw it flat.
+    // The server merges equal samples into one long frame, so draw such a frame flat.
     if (!run.length || frame.to - frame.from > 3000) run.push([x(view, frame.from), y(value, top)]);
     run.push([x(view, frame.to), y(value, top)]);
   }

@@ -1,4 +1,4 @@
-// The dashboard: polls the admin port every two seconds, and draws them.
+// The dashboard: polls the admin port every two seconds, and draws the replies.
 
 import { axis, bands, chart, clock, element, lines, swatch } from "./_charts.js";
 

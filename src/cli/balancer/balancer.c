@@ -21,7 +21,7 @@ static bool is_ipv6(struct bytes host)
     return size && (size_t)size == host.size && inet_pton(AF_INET6, text, &(struct in6_addr){0});
 }
 
-/* A name may not start with an underscore, which HAProxy would take for an SRV record. */
+/* Checks a host name. It may not start with an underscore, which means an SRV record to HAProxy. */
 static bool is_name(struct bytes host)
 {
     for (size_t i = 0; i < host.size; i++)

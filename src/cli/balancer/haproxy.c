@@ -142,7 +142,8 @@ static void write_frontend(FILE *out, const struct haproxy_fleet *fleet,
 
 /* ---- Backends ---- */
 
-/* A dead node has no connections, and so looks the least busy: one refusal marks it down. */
+/* Writes a backend's server lines. One failed connection marks a node down, because a dead node
+ * has no connections, and so would look the least busy. */
 static void write_servers(FILE *out, const struct haproxy_fleet *fleet, const char *name,
                           uint32_t first_limit)
 {

@@ -9,7 +9,7 @@
 
 enum { HAPROXY_NODES_MAX = 1024 };
 
-/* A host is a name, an IPv4 address, or an IPv6 address in brackets, and has been checked. */
+/* A validated address. Its host is a name, an IPv4 address, or an IPv6 address in brackets. */
 struct haproxy_address {
     struct bytes host; /* Empty if there is no address. */
     uint16_t port, agent_port;
@@ -22,7 +22,7 @@ struct haproxy_fleet {
     struct haproxy_address nodes[HAPROXY_NODES_MAX];
     size_t node_count;
 
-    struct haproxy_address dns, resolver; /* A name that resolves to more nodes, and its server. */
+    struct haproxy_address dns, resolver; /* A DNS name for more nodes, and the DNS server. */
     unsigned dns_nodes_max;
 };
 

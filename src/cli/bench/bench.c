@@ -13,7 +13,7 @@
 #include <stdlib.h>
 
 enum { STEPS_MAX = 10 };        /* Clients double at each step, from 1 to LOAD_CLIENTS_MAX. */
-#define TIMEOUT_NS SECONDS(600) /* An app with no replica may have a large model to load. */
+#define TIMEOUT_NS SECONDS(600) /* Long, since a request may wait for a large model to load. */
 
 struct bench {
     double port, step_s, clients_max;

@@ -79,7 +79,7 @@ static void give_up(struct client *client, const char *why)
 
 static void send_next(struct client *client);
 
-/* A refusal may come before the body has left, so a failed write is left for the read to report. */
+/* Ignores a write error, which the read reports: the server may refuse a request in mid-upload. */
 static void on_written(uv_write_t *writing, int error)
 {
     struct client *client = CONTAINER_OF(writing, struct client, writing);

@@ -113,7 +113,7 @@ static bool has_header(const struct request_template *request, struct bytes name
     return false;
 }
 
-/* Sends the first key in the server's key file, which is the user's own. */
+/* Adds an Authorization header with the first API key in the server's key file, the user's own. */
 static bool add_key(struct request_template *request, const char *path)
 {
     struct keys keys = {0};

@@ -30,7 +30,7 @@ struct request_template {
 /* Checks the flags and reads the body. Exits on a mistake. */
 void request_template_read(struct request_template *request, const struct usage *usage);
 
-/* Builds the head for the server whose /status this is. Returns false after logging an error. */
+/* Sets the address and HTTP head from a server's /status. Returns false after logging an error. */
 bool request_template_address(struct request_template *request, json_t *status);
 
 void request_template_fini(struct request_template *request);

@@ -47,7 +47,7 @@ struct tune {
 /* Executes `hotdesk run` with the trial's settings, in a child of `parent`. */
 static _Noreturn void exec_server(const struct tune *tune, pid_t parent)
 {
-    /* These override a config file, whose ports may be in use and whose queue may be too short. */
+    /* Flags that override a config file, whose ports may be in use or its queue too short. */
     static const char *const fixed[] = {
         "--host=127.0.0.1", "--port=0",          "--admin-host=127.0.0.1",
         "--admin-port=0",   "--no-access-log",   "--drain-timeout=1",

@@ -32,7 +32,7 @@ struct tuning {
     size_t count;
 };
 
-/* Returns false if nothing is left to try. Otherwise measure `*next`, and add it to `trials`. */
+/* Picks settings for the caller to measure and add to `trials`. Returns false if none are left. */
 bool tuning_next(const struct tuning *tuning, struct tuning_trial *next);
 
 /* Returns a device's best trial, or NULL. A later trial must win clearly, so that noise never

@@ -17,7 +17,7 @@ enum { TIMEOUT_S = 5, READ_BYTES = 64 << 10, REPLY_BYTES_MAX = 256 << 20, EXIT_P
 
 /* ---- One request ---- */
 
-/* Returns the descriptor, or -1. A timeout of 0 means none. */
+/* Connects to a Unix socket, and returns the descriptor or -1. A timeout of 0 means none. */
 static int connect_to(const char *path, time_t timeout_s)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -60,7 +60,7 @@ static json_t *exchange(int fd, const char *route, const char *body, char **erro
     char bytes[READ_BYTES];
     bool has_any = false;
 
-    /* A failed write is left for the read to report, since a refusal may come before the body. */
+    /* Ignore a write error, which the read reports: the server may refuse us in mid-upload. */
     dprintf(fd, "%s %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %zu\r\n\r\n%s", method, route,
             body ? strlen(body) : 0, body ? body : "");
     reply_reader_start(&reader, method, REPLY_BYTES_MAX);
@@ -87,7 +87,8 @@ static json_t *exchange(int fd, const char *route, const char *body, char **erro
     return json;
 }
 
-/* Returns NULL if no server is there, and JSON's null, after a warning, if the request fails. */
+/* GETs `route` from the Unix socket at `path`. Returns NULL if no server listens there, and JSON's
+ * null, after a warning, if the request fails. */
 static json_t *get(const char *path, const char *route)
 {
     long pid = strtol(strrchr(path, '/') + 1, NULL, 10);
@@ -126,7 +127,8 @@ static json_t *get_statuses(const char *folder, pid_t pid)
     return servers;
 }
 
-/* Returns a key of `servers`, or NULL after logging why. */
+/* Returns the socket path of the server on `port`, or of the only one if `port` is negative.
+ * Returns NULL after logging why if there is not exactly one. */
 static const char *choose(json_t *servers, double port)
 {
     const char *name, *found = NULL;

@@ -5,12 +5,13 @@
 #include <jansson.h>
 #include <sys/types.h>
 
-/* A row for a command's table of flags. */
+/* The --port flag, which chooses among running servers, as a row for a table of flags. */
 #define CLIENT_PORT_FLAG(port)                                                                     \
     {FLAG_INTEGER, "--port", "N", &(port), "which server, if you have several", 1, 65535}
 
-/* These choose the only server, or the one on `port` if that is not negative. They return NULL
- * after logging why they failed. The caller frees the result. */
+/* These GET `route` from a server, or return its socket's path. They choose the only server, or
+ * the one on `port` if that is not negative. They return NULL after logging why they failed. The
+ * caller frees the result. */
 json_t *client_get(double port, const char *route);
 char *client_find_socket(double port);
 

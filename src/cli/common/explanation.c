@@ -9,7 +9,7 @@
 
 enum { COLUMNS = 96, INDENT = 3 };
 
-/* Replaces control characters, since a finding may quote a file's name or an exception. */
+/* Prints a word with ? for control characters, since it may come from a file name or exception. */
 static void print_word(struct bytes word)
 {
     for (size_t i = 0; i < word.size; i++)

@@ -84,14 +84,14 @@ static double parse_number(const struct usage *usage, const struct flag *flag, c
     return number;
 }
 
-/* `value` is NULL for a switch. */
+/* Checks a flag's value and stores it in `flag->to`, or exits. `value` is NULL for a switch. */
 static void store(const struct usage *usage, const struct flag *flag, const char *value)
 {
     bool is_number = flag->kind >= FLAG_INTEGER;
     double number = is_number ? parse_number(usage, flag, value) : 0;
 
     if (flag->setting) {
-        /* A path need not be UTF-8. */
+        /* The string is not checked for UTF-8, since it may be a path. */
         json_t *json = is_number ? json_real(number)
                        : value   ? json_string_nocheck(value)
                                  : json_true();

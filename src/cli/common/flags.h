@@ -16,7 +16,7 @@ enum flag_kind {
     FLAG_SWITCH,  /* A bool. */
     FLAG_TEXT,    /* A const char *. */
     FLAG_LIST,    /* A zeroed struct flag_list. */
-    FLAG_INTEGER, /* For this and the rest, a double, which is -1 if the flag is not given. */
+    FLAG_INTEGER, /* A double, -1 if the flag is not given. So too for NUMBER and SIZE. */
     FLAG_NUMBER,
     FLAG_SIZE,
 };
@@ -33,8 +33,8 @@ struct flag {
     const char *placeholder;
     void *to;
     const char *help;
-    double low, high; /* A size has only `low`, and may also be 0. */
-    /* Its row of the settings table, if any. `to` is then the JSON object that gets its value. */
+    double low, high; /* The allowed range. A size has only `low`, and may also be 0. */
+    /* The flag's row in spec/settings.c, if any. `to` is then the JSON object for its value. */
     const struct setting *setting;
 };
 

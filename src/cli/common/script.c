@@ -55,7 +55,7 @@ void script_run_if_target(const struct usage *usage, int count, char **words)
     char *head[] = {python ? python : "", "-c", PYTHON_MAIN, (char *)usage->command};
     char **argv = (char **)alloc_zeroed(COUNT_OF(head) + (size_t)count + 2, sizeof *argv);
     char **flags = argv + COUNT_OF(head);
-    int flag_count = 0, program_count = 0; /* The program's words gather at the front of `words`. */
+    int flag_count = 0, program_count = 0; /* The script's arguments move to `words`' front. */
     bool has_flags_ended = false;
 
     for (int i = 0; i < count;) {

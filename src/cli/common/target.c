@@ -72,7 +72,7 @@ static void refuse_foreign_flag(const struct usage *usage, struct bytes name)
             flags_refuse(usage, "there is no flag %s. %s", remedies[i][0], remedies[i][1]);
 }
 
-/* `deploy` has a --port of its own, which chooses the server. */
+/* Refuses server-wide flags in `hotdesk deploy`, except --port, which there chooses the server. */
 static void refuse_server_flags(const struct usage *usage, int count, char **words)
 {
     for (int i = 0; i < count && strcmp(words[i], "--") != 0; i++) {

@@ -22,7 +22,7 @@ int command_run(int count, char **words)
         "stops; a second one stops at once.",
         flags, COUNT_OF(flags), count, words);
     if (!strcmp(settings_text(settings.flags, "log_format"), "json"))
-        log_use_json(); /* From the first line on. A config file takes a while to read. */
+        log_use_json(); /* Switch now, so that lines logged before the config is read are JSON. */
     script_follow_parent();
     int status = server_run(&settings);
     settings_fini(&settings);

@@ -8,10 +8,10 @@ struct capacity_query {
     const struct trace *trace;
     struct replay_setup setup; /* Each run overrides the count of GPUs. */
     uint64_t goal_ns;          /* The p99 wait to meet. */
-    unsigned low, high; /* The counts to try. One that no server could start on is skipped. */
-    bool is_search;     /* Stop once the goal is met or a seat is always free. */
+    unsigned low, high; /* The GPU counts to try. Any too small to start on is skipped. */
+    bool is_search;     /* Stop adding GPUs once the goal is met or they were never all full. */
     bool as_json, shows_events;
 };
 
-/* Returns false, after logging why, if no count would start. */
+/* Runs the replays and prints them. Returns false, after logging why, if no GPU count can start. */
 bool capacity_plan_print(const struct capacity_query *query);

@@ -91,7 +91,8 @@ static json_t *take_value(const char **text)
     return value;
 }
 
-/* Finds `TIME CLIENT "`, which a collector's own timestamp does not match. Returns the quote. */
+/* Finds where a text-format entry starts, `TIME CLIENT "`, which a log collector's own timestamp
+ * does not match. Returns a pointer to the quote, or NULL. */
 static const char *find_text_entry(const char *text, uint64_t *ended_ns)
 {
     for (const char *dash = text; (dash = strchr(dash, '-')); dash++) {
@@ -107,13 +108,13 @@ static const char *find_text_entry(const char *text, uint64_t *ended_ns)
     return NULL;
 }
 
-/* After the target, the fields are `key=value`, and each value is JSON. */
+/* Parses a text-format entry: the quoted request, then `key=value` fields whose values are JSON. */
 static enum log_line_kind read_text(const char *quote, uint64_t ended_ns, struct log_line *line)
 {
     const char *rest = quote + 1;
     json_t *fields = json_object();
 
-    /* The target is skipped unparsed, because it need not be UTF-8. */
+    /* The quoted request is skipped unparsed, because it need not be UTF-8. */
     while (*rest && *rest != '"')
         rest += rest[0] == '\\' && rest[1] ? 2 : 1;
     while (*(rest += strspn(rest, BLANKS))) {
@@ -193,13 +194,14 @@ static bool add_entry(struct log_file *file, const char *text, struct trace *tra
     return !error;
 }
 
-/* Apps print to the same stream, so a request may follow a progress bar's CR or a stray NUL. */
+/* Adds each logged request to `trace`. CR and NUL also end a line: apps print to the same stream,
+ * so an entry may follow a progress bar or a stray NUL. */
 static bool read_lines(struct log_file *file, FILE *stream, struct trace *trace)
 {
     static char line[65536 + 1];
     int next;
 
-    /* A log that was truncated while open starts with a hole, which reads as NULs. */
+    /* Skip leading NULs: a log that was truncated while open starts with a hole. */
     while (!(next = getc_unlocked(stream)))
         continue;
     for (next = ungetc(next, stream); next != EOF; file->line_number += next == '\n') {

@@ -120,7 +120,7 @@ static bool read_logs(int count, char **paths, struct trace *trace)
     return trace->count;
 }
 
-/* The flags from --seed to the next heading shape a generated trace, and mean nothing for a log. */
+/* Refuses the flags of a generated trace, from --seed to the next heading, when a log is given. */
 static void refuse_seed_flags(const struct usage *usage, const struct options *options)
 {
     const struct flag *flag = usage->flags;

@@ -45,7 +45,8 @@ static json_t *with_figures(json_t *row)
     return row;
 }
 
-/* Returns NULL if the process has exited since /status listed it, or had no pid yet. */
+/* Returns the report rows that a process's memory counts towards. Returns NULL if the process has
+ * exited since /status listed it, or had no pid yet. */
 static struct charge *find_charge(const struct accounting *accounting, json_int_t pid)
 {
     const struct smaps_process *process = smaps_find(&accounting->smaps, (pid_t)pid);
@@ -126,8 +127,8 @@ static void add_deployment(struct accounting *accounting, json_t *app, json_t *d
 
 /* ---- Charging each process ---- */
 
-/* Charges an unlisted process like its parent. An orphan's parent is the supervisor, but it is
- * usually still in the process group of the replica that started it. */
+/* Picks the report rows for a process that /status does not list: its parent's. An orphan, whose
+ * parent is the supervisor, gets its process group leader's, usually the replica that began it. */
 static struct charge inherit(const struct accounting *accounting,
                              const struct smaps_process *process)
 {

@@ -7,8 +7,8 @@
 
 #include <jansson.h>
 
-/* Measures the server whose /status this is. Returns NULL after logging an error. */
+/* Measures a server's memory, given its /status. Returns NULL after logging an error. */
 json_t *memory_report_measure(json_t *status);
 
-/* Prints the result as a table, and then what each replica costs. */
+/* Prints a memory report as a table, and then what each replica costs. */
 void memory_report_print(json_t *report);

@@ -225,7 +225,8 @@ static bool show_once(const struct options *options, const char *route, void (*p
     return true;
 }
 
-/* Returns the exit status. With --watch, runs until a request fails or the user presses Ctrl-C. */
+/* Fetches and prints `route`, and returns the exit status. With --watch, repeats each second until
+ * a request fails or the user presses Ctrl-C. */
 static int show(const struct options *options, const char *route, void (*print)(json_t *))
 {
     static char frame[64 << 10]; /* Each report is written at once, so that it does not flicker. */

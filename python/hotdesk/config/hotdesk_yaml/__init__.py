@@ -12,7 +12,7 @@ NAMES = "hotdesk.yaml", "hotdesk.yml"
 
 
 def find(target: str) -> str | None:
-    """Returns the file's path, if the target is such a file or a folder that has one."""
+    """Returns the file's path, if the target is a hotdesk.yaml or a folder that has one."""
     if os.path.isdir(target):
         paths = [path for name in NAMES if os.path.isfile(path := os.path.join(target, name))]
         if len(paths) > 1:

@@ -1,4 +1,4 @@
-"""Turns the file into one manifest, running no user code."""
+"""Turns a hotdesk.yaml into one manifest, running no user code."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ ReadTarget = Callable[[spec.Target], spec.Manifest]
 
 @dataclass(frozen=True)
 class _Entry:
-    """An item of `apps`. One whose target is a Serve config can stand for several apps."""
+    """An item of hotdesk.yaml's `apps`. If its target is a Serve config, it can hold several."""
 
     section: Section
     target: spec.Target
@@ -72,7 +72,10 @@ class _Schema:
 def read(
     path: str, typed: spec.Target, read_target: ReadTarget, known_settings: spec.SettingsTable
 ) -> spec.Manifest:
-    """`typed` is the command line's target, and `read_target` has an adapter read one app's."""
+    """Reads a hotdesk.yaml into a manifest.
+
+    `typed` is the command line's target. `read_target` has an adapter read each app's target.
+    """
     folder = os.path.dirname(os.path.abspath(path))
     schema = _Schema(known_settings, folder)
     section = _find_settings(path)
@@ -183,7 +186,7 @@ def _check_not_nested(path: str) -> None:
 def _named_overrides(
     schema: _Schema, app: dict[str, Any], app_name: str, manifest: spec.Manifest
 ) -> Iterator[spec.Override]:
-    """Yields the items of `deployments` that are for one app of the target's manifest."""
+    """Yields an override for each entry under `deployments:` that applies to `app_name`."""
     names = [each.name for each in manifest.apps]
     named: Section = app.get("deployments", Section("", 0))
     for key in named:
