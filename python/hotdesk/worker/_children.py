@@ -24,7 +24,7 @@ def watch() -> None:
     @replacing(subprocess.Popen, "__init__")
     def construct_tracked(child: Any, *args: Any, **kwargs: Any) -> None:
         construct(child, *args, **kwargs)
-        # A process that a library starts is more likely a server than a job that ends.
+        # Track only the user's: a library's child is more likely a server than a job that ends.
         if requests.served() and origins.is_users(sys._getframe(1).f_code.co_filename):
             _programs.add(child)
 

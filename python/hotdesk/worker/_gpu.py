@@ -1,4 +1,4 @@
-"""Asks the driver and the frameworks about this process's GPUs, and starts none of them."""
+"""Queries the CUDA driver, torch and CuPy about this process's GPUs, but never initialises them."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ def peak_bytes() -> int:
 
 def reset_peak() -> None:
     if cuda := torch_cuda():
-        with contextlib.suppress(AttributeError):  # A library that stands in for torch.
+        with contextlib.suppress(AttributeError):  # `torch` may be a stub that lacks these.
             for device in range(cuda.device_count()):
                 cuda.reset_peak_memory_stats(device)
 
@@ -48,7 +48,7 @@ def has_fatal_error() -> bool | None:
     """Whether a context has an error that only a new process can clear. None if that is unknown."""
     try:  # cuStreamQuery returns the default stream's status, without waiting.
         results = [_in_context(i, "cuStreamQuery", None) for i in range(_count_devices())]
-    except AttributeError:  # A library that stands in for the driver, and lacks a call.
+    except AttributeError:  # A stub libcuda may lack one of these functions.
         return None
     return not FATAL_CODES.isdisjoint(results) if any(r is not None for r in results) else None
 

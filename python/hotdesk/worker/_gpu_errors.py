@@ -21,7 +21,7 @@ _OUT_OF_MEMORY = re.compile(
         )
     )
 )
-# These do not say which memory ran out, so they count only from a GPU library's exception class.
+# These messages could mean host memory, so they count only from a GPU library's exception class.
 _OUT_OF_MEMORY_BY_CLASS = {
     ("cupy", "OutOfMemoryError"): re.compile("Out of memory allocating"),
     ("tensorflow", "ResourceExhaustedError"): re.compile(
@@ -39,7 +39,7 @@ _FATAL_ERRORS = (
     (710, "ASSERT", "device-side assert triggered"),
     (714, "HARDWARE_STACK_ERROR", "hardware stack error"),
     (715, "ILLEGAL_INSTRUCTION", "an illegal instruction was encountered"),
-    # This message is too common without torch's words before it.
+    # Includes torch's prefix, since "misaligned address" alone matches unrelated errors.
     (716, "MISALIGNED_ADDRESS", "CUDA error: misaligned address"),
     (717, "INVALID_ADDRESS_SPACE", "operation not supported on global/shared address space"),
     (718, "INVALID_PC", "invalid program counter"),
@@ -78,7 +78,7 @@ def find_fatal(error: BaseException) -> str | None:
 
 
 def _text(error: BaseException) -> str:
-    """Keeps both ends of a long text, since TensorFlow puts a whole stack before the cause."""
+    """Returns the error's text, or both ends if long: TensorFlow puts a stack before the cause."""
     text = errors.text_of(error)
     if len(text) <= 2 * _END_CHARACTERS_MAX:
         return text

@@ -7,7 +7,7 @@ from typing import Any
 
 from hotdesk.base.import_hooks import after_import, replacing
 
-# Called on the thread that hands the work over. What it returns runs in the work's place.
+# Takes a function, on the thread that hands it off, and returns the function to run instead.
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 

@@ -2,7 +2,8 @@
 
 import ctypes
 
-# Largest first, so that the pages inside a large hole stay untouched. The last is malloc's minimum.
+# Sizes that `fill_holes` allocates, down to malloc's minimum. Largest first, so that the pages
+# inside a large hole stay untouched.
 _HOLE_BYTES = 65528, 4088, 1016, 248, 56, 24
 
 
@@ -38,6 +39,6 @@ def fill_holes() -> None:
     for size in _HOLE_BYTES:
         while left >= size:
             address = libc.malloc(size) or top
-            if address >= top:  # No hole is that large. The one chunk is not worth freeing.
+            if address >= top:  # No free chunk of this size is left. Leak this one.
                 break
             left -= size

@@ -29,7 +29,7 @@ class Request:
     arrived_ns: Final[int]  # When the request joined the queue, by `time.monotonic_ns`.
     headers: Final[list[tuple[bytes, bytes]]]
     task: asyncio.Task[None] | None
-    threads: int  # See _thread_counts.
+    threads: int  # How many threads work for the request. See _thread_counts.
     is_cancelled: bool  # Unless this is set, `send` drops an abandoned request's messages.
     on_message: Callable[[bytes], None] | None  # Gets each WIRE_MESSAGE of a WebSocket.
     @property
@@ -67,9 +67,9 @@ class Consumer:
     def running(self) -> int: ...
     def start_claiming(self) -> None: ...
     def read(self) -> None:
-        """Call it when the socket is readable."""
+        """Handles the core's frames. Call it when the socket is readable."""
     def call_soon(self, *arguments: Any, **keywords: Any) -> asyncio.Handle:
-        """Must replace the loop's own `call_soon`."""
+        """Wraps the loop's `call_soon`, to see when it is busy. Must be installed in its place."""
     def when_quiet(self, callback: Callable[[], None], /) -> None:
         """Calls back once, when the loop has nothing ready to run, and before the next claim."""
     def has_siblings(self) -> bool:
@@ -81,7 +81,7 @@ class Consumer:
     def resume_lane_of(self, request: Request, /) -> None: ...
 
 class BatchPolicy:
-    """src/policy/queue/batch.h."""
+    """Decides when a batch starts, and with which calls. Binds src/policy/queue/batch.h."""
 
     def limit(self, rows_max: int, concurrency: int, wait_s: float, /) -> None:
         """With a negative `wait_s`, a batch waits only while that is measured to help."""

@@ -24,7 +24,7 @@ _CONTAINERS = {
 
 
 def flush() -> None:
-    if not _has_written_file():  # Looking at every object takes time, and unshares its page.
+    if not _has_written_file():  # Skip the scan: it is slow, and copies copy-on-write pages.
         return
     named = (getattr(sys.modules.get(module), name, None) for module, name in _CONTAINERS.items())
     containers = tuple(kind for kind in named if isinstance(kind, type))
@@ -46,7 +46,7 @@ def flush() -> None:
 def _has_written_file() -> bool:
     try:
         names = os.listdir("/proc/self/fd")
-    except OSError:  # No descriptor is left to ask with.
+    except OSError:  # Out of file descriptors, so assume that there is one.
         return True
     for fd in map(int, names):
         with contextlib.suppress(OSError):

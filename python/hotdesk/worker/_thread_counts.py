@@ -32,7 +32,7 @@ def watch_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def convert_stop_iteration() -> None:
-    """A future cannot hold a StopIteration, so whoever awaits a pool's call would wait for ever."""
+    """Turns a pool call's StopIteration into RuntimeError, or its awaiter would wait for ever."""
     futures: Any = asyncio.futures
     original = futures._convert_future_exc
 
@@ -79,7 +79,7 @@ def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
     request = requests.current.get()
 
     def call(*args: Any) -> Any:
-        if request is None:  # A batch belongs to no request.
+        if request is None:  # No slot to keep, as when running a batch of several requests.
             _thread_pools.resize_for_thread()
             return function(*args)
         enter(request)
@@ -87,7 +87,7 @@ def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
             _thread_pools.resize_for_thread()
             return function(*args)
         except Exception as error:
-            if request in _waiters:  # The task that would have reported it is cancelled.
+            if request in _waiters:  # Its task was cancelled, so log the error here.
                 errors.report(request.request_id, error)
             raise
         finally:

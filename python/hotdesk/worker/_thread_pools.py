@@ -59,11 +59,11 @@ def watch() -> None:
 
 
 def resize(count: int) -> None:
-    """Call it on each consumer's thread. Other threads catch up in `resize_for_thread`."""
+    """Resizes the pools. Call it on each consumer's thread; others use `resize_for_thread`."""
     global _given, _per_thread
     with _lock:
         if str(count) != _given and not _user_has_chosen(pools := list(_find_pools())):
-            # For the libraries that are yet to be loaded, and for child processes.
+            # Set the variables too, for libraries not yet loaded and for child processes.
             os.environ.update({n: str(count) for n in _OURS if os.environ.get(n) == _given})
             _given = str(count)
             for pool in pools:

@@ -36,7 +36,7 @@ def index() -> int:
 
 
 def set_index(consumer: int) -> None:
-    """Also moves the thread to that consumer's stream, in each framework that has started CUDA."""
+    """Assigns this thread to a consumer, and to its CUDA stream in torch and CuPy, if started."""
     _thread.index = consumer
     cuda, cupy = _gpu.torch_cuda(), sys.modules.get("cupy")
     if not (cuda or cupy) or not (stream := _stream_of(consumer)):
@@ -51,7 +51,10 @@ def set_index(consumer: int) -> None:
 
 
 def enable_stream(consumer: int) -> None:
-    """Call it after every constructor, so that what they share is made on the default stream."""
+    """Gives a consumer its own CUDA stream.
+
+    Call it after every constructor, so that what they share is made on the default stream.
+    """
     _streams[consumer] = None
     os.register_at_fork(after_in_child=_streams.clear)  # A child can make no CUDA call.
     set_index(consumer)

@@ -53,7 +53,7 @@ def run_before_fork(constructor: Coroutine[Any, Any, _T]) -> _T:
 
 @contextmanager
 def lent_to_imports() -> Iterator[None]:
-    """A module that keeps the event loop, or starts a task, expects the loop that will serve it."""
+    """Makes asyncio's `get_event_loop` and `create_task` use the serving loop during imports."""
 
     def get_event_loop() -> asyncio.AbstractEventLoop:
         return asyncio._get_running_loop() or get()

@@ -23,7 +23,7 @@ _O = TypeVar("_O")
 
 _COUNT_MAX = 2**31  # Rows, lengths and concurrency are clamped to this.
 _GATHERING_MAX_S = 1.0  # A stream of other requests must not delay a batch for ever.
-_PAUSE_MAX_S = 5.0  # A paused lane may also have requests that need no batch.
+_PAUSE_MAX_S = 5.0  # Limits a lane's pause, since it may also have requests that need no batch.
 _REPORT_PERIOD_S = 0.25
 _TEXT_CHARACTERS_MAX = 250  # Within what src/telemetry/batches.h accepts.
 
@@ -149,7 +149,7 @@ class Batcher(Generic[_I, _O]):
     # ---- Deciding ----
 
     def reconsider(self) -> None:
-        """Schedules a decision for when runnable requests have submitted and replies are sent."""
+        """Schedules `_decide` for when runnable requests have submitted and replies are sent."""
         if self._will_decide or not self._waiting or len(self._running) >= self._concurrency:
             return
         self._will_decide = True
@@ -206,7 +206,7 @@ class Batcher(Generic[_I, _O]):
                 try:
                     if not self._fits(items[: count + 1]):
                         return count
-                except Exception:  # No single call caused this, and the smaller batch fits.
+                except Exception:  # Keep the smaller batch, which fits. No one call is to blame.
                     return count
         return len(items)
 
@@ -226,7 +226,9 @@ class Batcher(Generic[_I, _O]):
 
     async def _run_batch(self, calls: list[_Call[_I, _O]], ticket: tuple[int, int, int]) -> None:
         failures: list[_Failure] = []
-        if len(calls) > 1:  # No one request's end may cancel what the batch calls, or name its log.
+        # Detach from the first request: its end would cancel the batch's calls, and its id would
+        # label the batch's logs.
+        if len(calls) > 1:
             requests.current.set(None)
         try:
             await self._answer(calls, failures)
@@ -306,7 +308,7 @@ def contained(function: Callable[[], _O]) -> _O:
 
 
 def _ordinary(raised: BaseException) -> Exception:
-    """A future cannot carry StopIteration, and SystemExit would end the loop that awaits it."""
+    """Wraps exceptions such as StopIteration or SystemExit, which break a future or its loop."""
     if isinstance(raised, Exception) and not isinstance(raised, StopIteration):
         return raised
     error = RuntimeError(f"the code raised {raised!r}")

@@ -1,10 +1,10 @@
 """Proves that a transformers model answers each row of a batch as it does alone.
 
 Nothing in a model's files says whether it does: ConvBERT and FNet, among others, let padding into
-their answers. A proof covers only batches like those that were probed. So a batch that is
-longer, more padded, larger or more varied than those is probed before its answers are used, and
-other batches are not. A probe compares the model's raw outputs, since a saturated score or a
-chosen token would hide a difference.
+their answers. A probe reruns some rows alone and compares the results. It vouches only for similar
+batches, so a batch that is longer, more padded, larger or more varied is probed before its answers
+are used. A probe compares the model's raw outputs, since a saturated score or a chosen token would
+hide a difference.
 
 `hf:MODEL` and `--auto-batch` share this. Importing it imports torch.
 """
@@ -20,16 +20,17 @@ import torch
 from hotdesk.worker.batching import batcher
 from hotdesk.worker.batching.rules import Unsafe
 
-# Relative to the largest output, or to 1. float32 rounds by about 1e-6, and a leak shows as 1e-2.
+# Allowed difference between a row alone and in a batch, relative to the largest output or to 1.
+# float32 rounds by about 1e-6, and padding or another row that leaks in shows as 1e-2.
 _TOLERANCE = 5e-5
-_PERIOD = 256  # One in so many batches is probed, even if it is covered by the proof.
+_PERIOD = 256  # One batch in this many is rechecked against its rows run alone, even if proved.
 _KINDS_MAX = 64
-_ERRORS_MAX = 8  # Probes in a row that raised.
-# A near tie changes a whole answer now and then. This many in the recent probes is a fault.
+_ERRORS_MAX = 8  # Batching stops once this many checks in a row have raised.
+# Rounding can flip a near tie, and so an answer. Batching stops if 3 of the last 16 checks differ.
 _TIES_MAX, _RECENT_PROBES = 3, 16
 _SHORT_ROWS = 4  # Rows of consecutive lengths, for models that pool tokens in twos or fours.
 _STEPS = 2  # Generation steps in a probe: the first reads the prompt, and the second the cache.
-# A leak that is faint in the logits is plain in the layers. A few rows can afford them.
+# Compare hidden states too: padding's effect may be faint in the logits. Cheap for a few rows.
 _WITH_LAYERS = {"output_hidden_states": True}
 _HALVES = torch.float16, torch.bfloat16
 
@@ -50,10 +51,10 @@ class Padding(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """What a model was given."""
+    """The inputs of one batched model call, kept so that its rows can be rerun alone."""
 
     model: Any
-    forward: Callable[..., Any] | None  # With its options bound. None: the model generated.
+    forward: Callable[..., Any] | None  # With its options bound. None for a `generate` call.
     inputs: Tensors  # Each has the rows as its first dimension.
     padding: Padding | None = None  # None: such batches are never padded.
     lengths: list[int] = field(default_factory=list)  # With `padding`: each row's own tokens.
@@ -97,7 +98,7 @@ class _Coverage(NamedTuple):
 
 
 class Proof:
-    """What has been proved of one model. Calls of a `kind` pass the same named arguments."""
+    """Tracks which batches of a model are verified. Calls of a `kind` pass the same arguments."""
 
     def __init__(self) -> None:
         self._coverage: dict[Hashable, _Coverage] = {}
@@ -145,7 +146,7 @@ class Proof:
 
 
 def _probe(batch: Batch) -> str | None:
-    """Tries the most padded row and the last, and then rows that are nearly all padding."""
+    """Returns how rows differ when run alone: the most padded, the last, and very short copies."""
     rows = {len(batch.main) - 1, batch.lengths.index(min(batch.lengths)) if batch.padding else 0}
     is_half = any(weights.dtype in _HALVES for weights in batch.model.parameters())
     if is_half:
@@ -223,7 +224,7 @@ def _observe(batch: Batch, inputs: Mapping[str, Any]) -> Outputs:
 
 
 class _SameToken:
-    """Keeps a near tie from sending two runs different ways."""
+    """Forces the same token at each step, so that a near tie cannot make two runs diverge."""
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         forced = torch.zeros_like(scores)
@@ -232,7 +233,7 @@ class _SameToken:
 
 
 class _InFloat32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Half precision rounds coarsely enough to hide a leak. This widens one operand at a time."""
+    """Runs each operation in float32, since half precision's rounding would hide a difference."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*_widen(args), **{key: _widen(x) for key, x in (kwargs or {}).items()})

@@ -38,7 +38,7 @@ _OWN_HOOKS = "transformers.", "torch.", "hotdesk."
 
 
 class Unsafe(Exception):
-    """Its message completes "calls run alone, because ..."."""
+    """Batching could change an answer. The message completes "calls run alone, because ..."."""
 
 
 def is_library_class(cls: type) -> bool:
@@ -50,7 +50,7 @@ def find_fault(model: Any) -> str | None:
     for module in model.modules():
         if not is_library_class(type(module)):
             return f"{type(module).__name__} is custom code, which may treat a batch differently"
-        if "forward" in vars(module) and "_hf_hook" not in vars(module):  # That is accelerate's.
+        if "forward" in vars(module) and "_hf_hook" not in vars(module):  # Allow accelerate's.
             return f"the forward() of its {type(module).__name__} has been replaced"
         if module.training:
             return "it is in training mode, where dropout is random. Call its eval()"

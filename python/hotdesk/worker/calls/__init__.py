@@ -95,7 +95,7 @@ def find(app: str, deployment: str = "") -> str:
 
 
 async def finish() -> None:
-    """Waits for the calls that were left to run, since this process's exit would cancel them."""
+    """Waits for calls that nothing awaits, since this process's exit would cancel them."""
     while _pools:
         sent = (call for call in _pools[0].listeners() if isinstance(call, Call))
         if (unanswered := next((call for call in sent if call._is_left_to_run()), None)) is None:
@@ -121,7 +121,7 @@ class _Value(Piece):
 
 
 class Call:
-    """Await it or ask for its `result`; or, if it is a stream, iterate over it.
+    """A call to a deployment. Await it, ask for its `result`, or iterate over it if it streams.
 
     It belongs to the request in which it was made, even if it is sent later.
     """
@@ -145,7 +145,7 @@ class Call:
 
     @property
     def request_id(self) -> str:
-        """Empty outside a request, where the core makes one up."""
+        """The calling request's X-Request-ID. Empty outside a request: the core then makes one."""
         return self._request.request_id if self._request else ""
 
     def send(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -181,14 +181,14 @@ class Call:
         self._pool.run_deferred()
 
     def cancel(self) -> None:
-        """Safe in a destructor, which may run in the middle of anything."""
+        """Cancels the call. Safe in a destructor, which may run while the pool's lock is held."""
         if self._pool.is_locked_here():
             self._pool.defer([self.cancel])
         else:
             self.fail(Cancelled("the call was cancelled"))
 
     def when_done(self, callback: Callable[[], None], *, is_blocking: bool = False) -> None:
-        """`callback` runs on any thread, and must not raise or block.
+        """Runs `callback` when the call ends, on any thread. It must not raise or block.
 
         Set `is_blocking` if the calling thread will block until then.
         """

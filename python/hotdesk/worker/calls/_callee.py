@@ -65,7 +65,7 @@ def _report(request: Request, error: Exception) -> tuple[serialization.Parts, in
 
 
 async def _stream(request: Request, items: AsyncIterator[Any]) -> None:
-    """Items go through the core however large they are, so that its credit paces them."""
+    """Streams items through the core, even large ones, so that its flow control paces them."""
 
     async def send(status: int, parts: serialization.Parts, size: int) -> None:
         body = b"".join([ITEM.pack(status, size), *parts])

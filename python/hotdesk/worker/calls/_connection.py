@@ -41,7 +41,7 @@ class Connection:
             self._socket.settimeout(None)
             self._socket.connect(f"\0hotdesk-calls/{os.path.basename(control_path)}")
             peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            # Once a server has gone, anyone may take its address, and replies are unpickled.
+            # Check the peer's uid: anyone may bind a dead server's address, and we unpickle.
             if _CREDENTIALS.unpack(peer)[1] not in (os.geteuid(), 0):
                 raise PermissionError("another user has its address")
         except OSError:
@@ -49,7 +49,7 @@ class Connection:
             raise
 
     def send(self, head: bytes, arguments: bytes | SharedFile) -> None:
-        """Takes `arguments` if it is a file. Blocks only briefly: the core always reads."""
+        """Sends a call, and owns `arguments` if a file. Blocks briefly: the core always reads."""
         if isinstance(arguments, bytes):
             address = shared_files.NOWHERE
         else:
@@ -97,7 +97,7 @@ class Connection:
             return [], False
         piece = Piece(int(head[9:12]), bytes(self._input), b"\r\ncontent-type: " in head)
         self._input.clear()
-        if piece.is_from_core:  # After a timeout, the callee may yet write there.
+        if piece.is_from_core:  # Never reuse the files: a timed-out callee may still write to them.
             self._release_files(SharedFile.close)
         elif not piece.body:
             self._files[-1].update_size()

@@ -23,14 +23,14 @@ from hotdesk.worker.calls._connection import Connection, Piece
 
 CONNECTIONS_MAX = 2048
 _IDLE_MAX = 128
-_FDS_PER_CONNECTION = 8  # A connection holds up to three. The rest are for the user's code.
+_FDS_PER_CONNECTION = 8  # A connection uses up to 3 descriptors. The rest are left to the user.
 _FDS_WANTED = 1 << 16
 
 Arguments = bytes | shared_files.SharedFile
 
 
 class Listener(Protocol):
-    """These methods run under the lock, and pass the user's callbacks to `ConnectionPool.defer`."""
+    """Receives a call's reply, under the pool's lock. Passes the user's callbacks to `defer`."""
 
     def _on_pieces(self, pieces: list[Piece], has_ended: bool) -> None: ...
     def _on_error(self, error: OSError) -> None: ...
@@ -52,7 +52,7 @@ class ConnectionPool:
         self._ready = select.epoll()
         self._loops: set[asyncio.AbstractEventLoop] = set()
         self._reader_users = 0
-        self._reader_poll: select.epoll | None = None  # Has `_ready` while the thread is needed.
+        self._reader_poll: select.epoll | None = None  # Polls `_ready` while the thread is needed.
 
     # ---- Under the lock ----
 
@@ -170,7 +170,7 @@ class ConnectionPool:
         self.run_deferred()
 
     def store_arguments(self, parts: serialization.Parts, size: int) -> Arguments:
-        """Puts large arguments in a file, unless the call must wait: any number of calls may."""
+        """Puts large arguments in a shared file, unless the call must queue, as any number may."""
         if size < shared_files.BYTES_MIN or self._waiting or not shared_files.can_share():
             return b"".join(parts)
         file = self.files.take()
@@ -204,7 +204,7 @@ class ConnectionPool:
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     def abandon(self) -> None:
-        """Closes a forked child's copies, which would keep the parent's cancelled calls alive."""
+        """Closes sockets in a forked child, where they would keep cancelled calls alive."""
         for connection in *self._idle, *self._busy.values():
             connection.close()
         self._ready.close()

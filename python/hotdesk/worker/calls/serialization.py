@@ -31,13 +31,13 @@ class Copied:
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle  # type: ignore[import-untyped]
 
-        # Protocol 5 would keep an array read-only that was so.
+        # Use protocol 4: with 5, a read-only array would be unpacked read-only.
         return pickle.loads, (pickle.PickleBuffer(cloudpickle.dumps(self._value, protocol=4)),)
 
 
 def pack(value: Any) -> tuple[Parts, int]:
     """Returns the parts, which borrow the value's arrays, and their total size."""
-    import cloudpickle  # Slow, and most apps make no call.
+    import cloudpickle  # Imported late: it is slow to import, and most apps make no call.
 
     buffers: list[pickle.PickleBuffer] = []
     pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
@@ -53,7 +53,7 @@ def pack(value: Any) -> tuple[Parts, int]:
 
 
 def unpack(packed: bytes | memoryview) -> Any:
-    """The value's arrays are read-only views of `packed`."""
+    """Rebuilds a value from `pack`'s bytes. Its arrays are read-only views of `packed`."""
     view = memoryview(packed)
     (count,) = _NUMBER.unpack_from(view)
     pickle_size, *sizes = struct.unpack_from(f"{count}Q", view, _NUMBER.size)
@@ -66,7 +66,7 @@ def unpack(packed: bytes | memoryview) -> Any:
 
 
 def pack_exception(error: BaseException) -> list[bytes]:
-    """Packs it in several forms, the most faithful first, since few exceptions survive a pickle."""
+    """Packs an exception in several forms, the most faithful first, since few survive a pickle."""
     kind, forms = type(error), []
     for form in error, (kind, error.args, vars(error)), (kind, (str(error),), dict[str, Any]()):
         with contextlib.suppress(Exception):
@@ -80,7 +80,7 @@ def unpack_exception(forms: list[bytes]) -> BaseException | None:
             found = unpack(form)
             if isinstance(found, BaseException):
                 return found
-            # A pickle calls the constructor with `args`, which is where most of them fail.
+            # Bypass `__init__`: most exceptions fail to unpickle when it is called with `args`.
             kind, args, attributes = found
             error: BaseException = kind.__new__(kind)
             error.args = args

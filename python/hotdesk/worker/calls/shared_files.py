@@ -2,7 +2,7 @@
 
 The caller owns the files of both directions, and the callee opens them through /proc, so nothing
 outlives the last process to use it. A mapping holds a shared lock, which tells the owner when it
-may write there again. That is worth knowing, since fresh pages cost more than the copy.
+may write there again. Files are reused because faulting in fresh pages costs more than the copy.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ Address = tuple[int, ...]  # A pid, its descriptor, and the inode.
 
 NOWHERE: Address = 0, 0, 0
 
-# Python's own `mmap` keeps a descriptor for each mapping, and users keep arrays by the thousand.
+# Call libc's mmap: Python's keeps a descriptor per mapping, and users keep arrays by the thousand.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
 _libc.mmap.restype = ctypes.c_void_p
@@ -43,7 +43,7 @@ def can_share() -> bool:
 
 
 def _open(address: Address) -> int:
-    """Raises FileNotFoundError if the owner has closed the file, even if its number is reused."""
+    """Opens a shared file. Raises FileNotFoundError once it is closed, even if its fd is reused."""
     pid, fd, inode = address
     handle = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH)
     try:
@@ -144,6 +144,6 @@ class FilePool:
                 self._written.pop().close()
 
     def abandon(self) -> None:
-        """Closes a forked child's copies, without the lock, which may be held for good there."""
+        """Closes the files in a forked child. Skips the lock, which may be held for good there."""
         for file in *self._empty, *self._written:
             file.close()

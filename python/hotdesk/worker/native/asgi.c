@@ -20,7 +20,7 @@ struct awaitable {
     PyObject_HEAD
     struct request *request;
     PyObject *message; /* NULL once it has been sent. */
-    PyObject *waiting; /* The coroutine of asyncio's that it is suspended in, or NULL. */
+    PyObject *waiting; /* The asyncio coroutine that this one is suspended in, or NULL. */
     bool is_receive;
 };
 
@@ -271,7 +271,7 @@ static void awaitable_dealloc(struct awaitable *self)
     module_free(self);
 }
 
-/* An iterator that returns None may end with no exception, which saves making one. */
+/* Implements __next__. A result of None sets no StopIteration, which saves creating one. */
 static PyObject *awaitable_next(struct awaitable *self)
 {
     PyObject *result;
@@ -311,7 +311,7 @@ static PyObject *method_close(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(unu
     Py_RETURN_NONE;
 }
 
-/* With these three methods, asyncio accepts it as a coroutine, as in `create_task(receive())`. */
+/* send, throw and close make asyncio accept the type as a coroutine: `create_task(receive())`. */
 static PyMethodDef methods[] = {
     {"send", (PyCFunction)method_send, METH_O},
     {"throw", (PyCFunction)method_throw, METH_VARARGS},

@@ -12,8 +12,8 @@
 #include <structmember.h>
 #include <unistd.h>
 
-/* A loop that is never quiet, as beside a task that spins on sleep(0), must still get work: after
- * many turns, or after a few slow ones. */
+/* Claim anyway after many busy event loop iterations, or a few slow ones. Otherwise a loop that is
+ * never idle, as with a task that spins on sleep(0), would get no requests. */
 enum { BUSY_TURNS_MAX = 64, SLOW_TURNS_MAX = 4 };
 #define SLOW_TURNS_NS MS(50)
 
@@ -74,7 +74,7 @@ static bool has_waited_long(struct consumer *consumer)
             worker_now_ns() - consumer->busy_since_ns > SLOW_TURNS_NS);
 }
 
-/* Work that the callbacks start comes before the next claim, which waits for another turn. */
+/* Runs the when_quiet() callbacks. The next claim waits a loop iteration, behind their work. */
 static void run_quiet_callbacks(struct consumer *consumer)
 {
     PyObject *callbacks = consumer->on_quiet;

@@ -42,8 +42,8 @@ static PyObject *die_with_parent(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
     return prctl(PR_SET_PDEATHSIG, SIGKILL) ? module_raise_errno(-errno) : Py_NewRef(Py_None);
 }
 
-/* Python code could not look at so many objects without writing to their reference counts, which
- * would unshare their pages. */
+/* Returns the addresses of a dict's keys and values. Python code would write to their reference
+ * counts, and so make a fork copy their pages. */
 static PyObject *addresses_in(PyObject *Py_UNUSED(module), PyObject *dict)
 {
     struct buffer found = {0};

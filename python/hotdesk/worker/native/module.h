@@ -14,8 +14,8 @@
 
 #include "worker/worker.h"
 
-/* The headers of 3.12 and early 3.13 take no reference here, whatever ABI is asked for. A wheel
- * built with them would run None's count down to zero on 3.10 and 3.11, where it is mortal. */
+/* Make Py_RETURN_NONE take a reference. Python 3.12's and early 3.13's headers do not, even for the
+ * stable ABI, so a wheel built with them would free None on 3.10 and 3.11, where it is mortal. */
 #undef Py_RETURN_NONE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
 

@@ -24,7 +24,7 @@ static PyObject *method_begin(struct request *request, PyObject *Py_UNUSED(unuse
     Py_RETURN_NONE;
 }
 
-/* A failure after the reply matters to the core only if threads keep the slot, and so may hang. */
+/* Reports a failure. After the reply, does so only if threads still hold the slot and may hang. */
 static PyObject *method_fail(struct request *request, PyObject *Py_UNUSED(unused))
 {
     if (request->call.reply != WORKER_REPLY_ENDED || request->threads)

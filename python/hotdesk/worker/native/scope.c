@@ -52,7 +52,7 @@ static PyObject *list_headers(struct bytes pairs, PyObject **request_id)
 PyObject *scope_new(const struct worker_incoming *incoming, PyObject *common,
                     struct request *request)
 {
-    /* Consumers' threads can share these, since nothing here releases the GIL. */
+    /* All consumers' threads can share these caches, since nothing here releases the GIL. */
     static struct cached_string method, client, server, version;
     static struct buffer scratch;
     const struct wire_request *fixed = &incoming->fixed;

@@ -115,7 +115,7 @@ class Background:
                 yield f"a thread{stack.describe()}"
 
     def _is_unfinished(self, worker: object, stack: Stack, is_job: bool) -> bool:
-        """`is_job` says that a request or a queue's reader started the task or thread."""
+        """Whether to wait for a task or thread. `is_job`: a request or queue reader started it."""
         match stack.outlook():
             case Outlook.BACKLOG:
                 self._grace_started.pop(worker, None)
@@ -123,7 +123,7 @@ class Background:
             case Outlook.POLLS:
                 return self._has_grace_left(worker)
             case Outlook.FINITE if is_job:
-                # A library's task may be a call, or the reader of a connection that stays open.
+                # Limit the wait for a library's task: it may read a connection that never closes.
                 is_thread = isinstance(worker, threading.Thread)
                 return is_thread or stack.is_users or self._has_grace_left(worker)
         return False
@@ -132,10 +132,10 @@ class Background:
         self, thread: threading.Thread, frames: list[FrameType], stack: Stack
     ) -> bool:
         """Whether Python would join the thread at exit, and the thread may end."""
-        # Python would join a timer too, but one that starts its successor never ends.
+        # Skip timers, though Python joins them: one that starts its successor never ends.
         if (thread.daemon or isinstance(thread, threading.Timer)) and not _is_in_pool(frames):
             return False
-        # A library's own loop may be waiting for Python's exit.
+        # Do not count a library's loop as finite: it may run until Python exits.
         is_service = not stack.is_users and stack.is_looping() and not _is_in_pool(frames)
         if stack.outlook() is Outlook.FINITE and not is_service:
             return True
@@ -178,7 +178,7 @@ def _is_runnable(thread: threading.Thread) -> bool:
 
 
 def _is_for_request(frames: list[FrameType]) -> bool:
-    """Work that a request hands to a thread runs inside a function of ours that has the request."""
+    """Whether a thread works for a request: a frame of hotdesk's has it in a local `request`."""
     for frame in reversed(frames):
         if _is_pool_loop(frame):  # Which request started a pool's thread does not matter.
             break
@@ -190,7 +190,7 @@ def _is_for_request(frames: list[FrameType]) -> bool:
 
 
 def _is_one_call(thread: threading.Thread, frames: list[FrameType]) -> bool:
-    """Whether it runs a single job. Other threads of a library may run for ever."""
+    """Whether the thread is a pool's or a timer. Other library threads may run for ever."""
     return _is_in_pool(frames) or isinstance(thread, threading.Timer)
 
 

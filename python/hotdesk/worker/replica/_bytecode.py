@@ -18,7 +18,7 @@ _LOADS = "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "STORE_FAST_LOAD_FAST"
 _RETURNS = {"RETURN_VALUE", "RETURN_CONST"}
 _ENDS = {*_RETURNS, "RERAISE"}
 _GOTOS = {"JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
-# Code that catches one of these may have a loop that ends by it.
+# Exceptions that commonly end a loop. A loop whose code catches one may not be endless.
 _EXHAUSTIONS = {"StopIteration", "StopAsyncIteration", "IndexError", "KeyError", "EOFError"}
 _EXHAUSTIONS |= {"Empty", "QueueEmpty", "TimeoutError"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
@@ -59,13 +59,13 @@ class Frame:
         return self._has_loop(self._ahead)
 
     def is_endless(self) -> bool:
-        """Whether only a failure, or a flag that someone else sets, can make it return."""
+        """Whether the frame loops until it fails, or until other code sets a flag."""
         starts = [self._here, *self._exhaustion_handlers()]
         ahead = self._walk(starts, fixed=dict(self._fixed_branches()))
         return self.is_looping() and self._has_loop(ahead) and not self._has_any(ahead, _ENDS)
 
     def has_way_out(self) -> bool:
-        """Whether it could return if any flag were set, or any exception caught."""
+        """Whether the frame could return if any flag were set, or any exception caught."""
         return self._has_any(self._walk([self._here, *self._handlers()]), _RETURNS)
 
     def value_of(self, names: tuple[str, ...]) -> object:
@@ -99,7 +99,7 @@ class Frame:
                     break
 
     def _has_loop(self, indices: set[int]) -> bool:
-        """An `await` has a backward jump of its own kind, which is not a loop in the source."""
+        """Whether these instructions jump backward, apart from the jump inside each `await`."""
         jumps = (self._steps[i] for i in indices if self._steps[i].opcode in _JUMPS)
         return any(
             each.argval <= each.offset and not each.opname.endswith("NO_INTERRUPT")

@@ -68,7 +68,7 @@ def _current_log_fields() -> dict[str, Any]:
 
 @contextlib.asynccontextmanager
 async def _with_first_check(lifecycle: Lifecycle) -> AsyncIterator[Service]:
-    """A replica that fails its first health check has failed to start."""
+    """Runs a health check before serving, so that failing it counts as a failed start."""
     async with lifecycle as service:
         if service.check_health:
             await service.check_health()
@@ -99,7 +99,7 @@ class _EventLoop:
         main = loop.create_task(self._main(lifecycle))
         main.add_done_callback(lambda _: loop.stop())
         while not main.done():
-            # asyncio raises these two from any task out of the loop, and also to its awaiter.
+            # A task's SystemExit or KeyboardInterrupt escapes the loop too. Once serving, go on.
             try:
                 loop.run_forever()
             except (SystemExit, KeyboardInterrupt):
@@ -156,7 +156,7 @@ class _EventLoop:
             _stop_signals.on_serving()
 
     def _on_control(self, service: Service, text: bytes) -> None:
-        """May run in the middle of a request's `send`, and so in that request's context."""
+        """Handles a control message. May run inside a request's `send`, so in its context."""
         match json.loads(text):
             case {"op": "stopping"}:
                 if self._is_first:
@@ -190,7 +190,7 @@ class _EventLoop:
                 self._loop_watch.renew()
 
     async def _check_health(self, check: Callable[[], Awaitable[None]]) -> None:
-        """The core times each check, since a check that blocks would stop a timer here too."""
+        """Runs periodic health checks. The core times them: a blocking one would stop a timer."""
         while not self._draining.is_set():
             await asyncio.sleep(self._settings["health_check_period_s"])
             async with self._seat.awake:
@@ -216,7 +216,7 @@ def _outcome_sent_as(op: str) -> Iterator[None]:
 
 
 def _on_startup_task_done(task: "asyncio.Task[Any]") -> None:
-    """If a task from start-up, such as a watchdog, calls `exit`, it means the whole process."""
+    """Asks the core to replace the replica if a start-up task, such as a watchdog, calls `exit`."""
     error = None if task.cancelled() else task._exception
     if isinstance(error, SystemExit | KeyboardInterrupt):
         errors.warn(f"a task of the app ends the replica: {errors.explain(error)}")

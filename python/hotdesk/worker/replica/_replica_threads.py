@@ -31,7 +31,7 @@ def run(serve_message: dict[str, Any], run_consumer: Callable[[Replica, Wrap], N
     replicas = [Replica(**message["replica"], shares_process=True) for message, _ in joins]
     constructed, drained = threading.Barrier(count), set[int]()
     threads: list[threading.Thread] = []
-    # What the import set for the main thread was meant for every replica.
+    # Copy the context variables and torch grad mode that the import set to each replica's thread.
     context, torch = contextvars.copy_context(), sys.modules.get("torch._C")
     has_no_grad = torch and not torch.is_grad_enabled()
 
@@ -44,7 +44,7 @@ def run(serve_message: dict[str, Any], run_consumer: Callable[[Replica, Wrap], N
                 threads[-1].start()
             constructed.wait()
             consumers.enable_stream(index)
-            # A request may be the first to find that CUDA has started.
+            # Bind each request to the stream again, since CUDA may start only after this point.
             yield replace(service, app=consumers.bind(service.app))
             drained.add(index)
             while len(drained) < count:  # Polls, since the core takes a blocked loop for a hang.

@@ -20,7 +20,7 @@ _has_fatal_error = threading.Event()  # Consumers share one CUDA context.
 
 def _stop_claiming() -> None:
     for consumer in [*_consumers.values()]:
-        consumer.claims_max = 1  # The limit counts the process's past claims too.
+        consumer.claims_max = 1  # Already used up: the limit counts the process's past claims too.
 
 
 class Seat:
@@ -60,13 +60,13 @@ class Seat:
             _stop_claiming()
 
     def after_request(self) -> None:
-        """Call it while the request still has its slot, before the next is claimed."""
+        """Checks for GPU errors. Call it before the request frees its slot for the next claim."""
         if self._failures:
             self._examine_failures()
         if not self._has_gpu:
             return
-        # The user's code may have swallowed the error. Beside another request, which could be
-        # capturing a CUDA graph, asking the driver would do harm.
+        # Ask the driver, since the user's code may have swallowed the error. Do so only if no other
+        # request runs: the query would break a CUDA graph capture.
         if self._consumer.running == 1 and self._others_are_idle() and _gpu.has_fatal_error():
             self._report_fatal("the driver reports an error that only a new process can clear")
         if not self._measuring:
@@ -82,7 +82,7 @@ class Seat:
             self._failures.append(error)
 
     def _read_peak(self) -> int:
-        self._peak_bytes = max(self._peak_bytes, _gpu.peak_bytes())  # Users reset the counter.
+        self._peak_bytes = max(self._peak_bytes, _gpu.peak_bytes())  # User code may reset torch's.
         return self._peak_bytes
 
     def _measure(self) -> None:
@@ -95,7 +95,7 @@ class Seat:
             error = self._failures.popleft()
             if _gpu_errors.is_out_of_memory(error):
                 _control.send("out_of_gpu_memory")
-            # An error may only quote a client's text, or another server's.
+            # Confirm with the driver: the error may only quote a client or another server.
             if (line := _gpu_errors.find_fatal(error)) and _gpu.has_fatal_error() is not False:
                 self._report_fatal(line)
 

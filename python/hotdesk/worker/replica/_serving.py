@@ -28,7 +28,7 @@ _import = functools.cache(importlib.import_module)
 
 
 def common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
-    # From 2.4 on, an app may count on `send` to raise once its client has left.
+    # Under ASGI 2.4, `send` must raise once the client has left, so claim 2.3 if it will not.
     spec_version = "2.3" if service.runs_on_after_disconnect else "2.4"
     scope: dict[str, Any] = {
         "type": "http",
@@ -36,7 +36,7 @@ def common_scope(service: Service, route_prefix: str) -> dict[str, Any]:
         "scheme": "http",
         "root_path": route_prefix,
     }
-    # With every key in place, a request's copy never has to grow.
+    # Add every key now, so that each request's copy of the scope never has to grow.
     own_keys = "http_version method path raw_path query_string headers client server"
     scope.update(dict.fromkeys(own_keys.split()))
     if service.state is not None:
@@ -109,7 +109,7 @@ def on_cancel(service: Service, request: _native.Request, is_disconnect: bool) -
 
 
 def cancel(request: _native.Request, grace_s: float = 0) -> None:
-    """Cancels on a later turn: a task cancelled before its first step would not free its slot."""
+    """Cancels a request's task from a timer: one cancelled before it starts would keep its slot."""
     request.is_cancelled = True
     for listener in requests.cancellation_listeners:
         listener(request)

@@ -90,7 +90,7 @@ class Stack:
             return Outlook.BACKLOG
         if repeated and not _calls_here(innermost, "sleep"):
             return Outlook.POLLS
-        # A generator's loop ends when its reader likes.
+        # A generator is never endless, since its caller may stop iterating.
         is_endless = any(
             frame.is_endless() and not raw.f_code.co_flags & inspect.CO_GENERATOR
             for frame, raw in zip(frames, self._own, strict=True)
@@ -134,7 +134,7 @@ def _calls_here(frame: _bytecode.Frame, *endings: str) -> list[_bytecode.Use]:
 
 
 def _queue_reads(frame: _bytecode.Frame) -> list[tuple[_bytecode.Use, Any]]:
-    """Finds reads of work queues. Skips a resource pool: the same code puts, with no task_done."""
+    """Finds reads of work queues. Skips resource pools, where the code puts with no task_done."""
     dotted = {use.names for use in frame.uses}
     reads = []
     for use in frame.uses:

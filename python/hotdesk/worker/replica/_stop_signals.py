@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT: either drains a replica, and they are how its app learns of a stop.
+"""Handles SIGTERM and SIGINT: either drains the replica. Also tells the app when it is stopping.
 
 Apps learn that uvicorn is stopping in four ways, and each works here: by a handler that their
 start-up installed, by `should_exit` on the object behind the handler, by a patch of
@@ -22,7 +22,7 @@ _SIGNALS = signal.SIGTERM, signal.SIGINT
 
 
 class _Server:
-    """Has the attributes of uvicorn's that libraries use."""
+    """Stands in for `uvicorn.Server`, with the attributes that libraries use."""
 
     def __init__(self) -> None:
         self.should_exit = self.force_exit = False
@@ -49,7 +49,7 @@ def catch() -> None:
 
 
 def on_serving() -> None:
-    """From now on, the app's handlers run only once the core has agreed to the stop."""
+    """Replaces the app's signal handlers, which now run only once the core agrees to the stop."""
     _take_over(_from_start_up)
     _server.loop = asyncio.get_running_loop()
     if _server.was_signalled:
@@ -67,7 +67,7 @@ def announce_stop() -> None:
         elif sse := sys.modules.get("sse_starlette.sse"):
             with contextlib.suppress(NameError):  # Old versions go on to call uvicorn's.
                 sse.AppStatus.handle_exit()
-    _take_over(_from_start_up)  # A request may have installed one.
+    _take_over(_from_start_up)  # A request may have installed a signal handler.
     _deliver(_from_start_up)
 
 
@@ -107,7 +107,7 @@ def _ignoring_exit_and_errors() -> Iterator[None]:
 
 
 def _restore_defaults() -> None:
-    """Processes that the user's code forks, such as a pool's, must still die of these."""
+    """Restores default signal handling in the user's forks, so that SIGTERM and SIGINT end them."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) == _server.handle_exit:
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,7 +13,7 @@ _TEXT, _BINARY, _CLOSE, _LAST = 1, 2, 8, 0x80
 _NO_CODE, _ABNORMAL = 1005, 1006
 _PREFIX = struct.Struct("II")
 _KEY_SUFFIX = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
-_CREDIT_BYTES = 64 << 10  # A quarter of the core's window.
+_CREDIT_BYTES = 64 << 10  # Received bytes are acknowledged in steps of 1/4 of the core's window.
 _SENT_BYTES_MAX = 1 << 30
 _REASON_BYTES_MAX = 123
 _CLOSED_ERRORS = "Disconnected", "WebSocketDisconnect"  # Many apps end by raising these.
@@ -97,7 +97,7 @@ class _Socket:
         await self._deny({"type": "http.response.body", "body": text})
 
     async def close(self, code: int, reason: str) -> None:
-        """Apps echo the code that they received, even 1005 or 1006, which cannot be sent."""
+        """Sends a close frame. Omits 1005 and 1006, which apps echo but the protocol forbids."""
         reason = reason.encode(errors="replace")[:_REASON_BYTES_MAX].decode(errors="ignore")
         payload = code.to_bytes(2, "big") + reason.encode()
         self._mark_closed(code, reason)
@@ -131,7 +131,7 @@ class _Socket:
         )
 
     def _on_piece(self, piece: bytes) -> None:
-        """An empty piece means that the request has been abandoned."""
+        """Handles a fragment of a client's message. An empty one means the request is abandoned."""
         if not piece:
             return self._mark_closed(_ABNORMAL, "")
         if piece[0] == _CLOSE | _LAST:
@@ -150,7 +150,7 @@ class _Socket:
         self._grant_credit()
 
     def _grant_credit(self) -> None:
-        """Grants none while a whole message is unread. A partial one needs credit to complete."""
+        """Lets the core send more, unless a whole message is unread. A partial one must finish."""
         if self._owed_bytes >= _CREDIT_BYTES and not self._inbox:
             self._request.grant_credit(self._owed_bytes)
             self._owed_bytes = 0

@@ -51,7 +51,7 @@ async def lifespan(
 
     task = asyncio.create_task(run())
     has_lifespan = await send_event("startup")
-    if raised and not has_lifespan and events.empty():  # It read the event, so may be broken.
+    if raised and not has_lifespan and events.empty():  # Warn only if the app read the event.
         warn(f"serving without the app's lifespan, which raised: {explain(raised[0])}")
     yield state
     if has_lifespan and not await send_event("shutdown") and raised:

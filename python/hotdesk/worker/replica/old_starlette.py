@@ -1,4 +1,4 @@
-"""Before 0.33, Starlette wanted a scope's `path` without its `root_path`."""
+"""Supports Starlette before 0.33, which wanted a scope's `path` without its `root_path`."""
 
 import sys
 

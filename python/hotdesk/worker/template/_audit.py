@@ -1,4 +1,7 @@
-"""Looks for what a fork would break. A false alarm costs only memory and time, so doubt fails."""
+"""The audit: looks for state that a fork would break, such as threads, sockets or CUDA.
+
+In doubt it reports a blocker, since a false alarm costs only memory and time.
+"""
 
 import contextlib
 import ctypes
@@ -29,7 +32,7 @@ def find_fork_blocker(baseline: dict[int, str], *, asks_torch: bool) -> str | No
     """
     fork_blocker = "initialised CUDA" if uses_cuda() else _threads() or _children()
     if not fork_blocker and (_files(baseline) or _shared_memory()):
-        # Perhaps only garbage holds them. Looking costs time, so it is not done otherwise.
+        # Collect garbage, which may be all that holds them. It is slow, so it is done only here.
         gc.unfreeze()
         gc.collect()
         gc.freeze()
@@ -84,7 +87,7 @@ def uses_cuda() -> bool:
 
 
 def _torch_refusal() -> str | None:
-    """After some calls that leave the driver alone, torch still denies CUDA to every fork."""
+    """Reports whether torch denies CUDA to forks, as it can even with the driver uninitialised."""
     cuda = sys.modules.get("torch.cuda")
     torch_c = sys.modules.get("torch._C")
     if not cuda or not (is_bad_fork := getattr(torch_c, "_cuda_isInBadFork", None)):

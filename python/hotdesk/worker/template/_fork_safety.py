@@ -1,4 +1,4 @@
-"""Keeps common libraries in a state that survives a fork. Make one before the user's import."""
+"""Keeps common libraries fork-safe. Create a `ForkSafety` before the user's import."""
 
 import ctypes
 import functools
@@ -27,7 +27,7 @@ class ForkSafety:
 
     def expect_users_code(self) -> None:
         """Prepares for an import or a constructor that replicas are to share."""
-        # A tokenizer that has run in parallel is serial after a fork, or hangs.
+        # Disable parallelism: a tokenizer that has used it is serial after a fork, or hangs.
         os.environ.setdefault(_TOKENIZERS, _OFF)
 
     def find_blocker(self, *, asks_torch: bool) -> str | None:
@@ -35,12 +35,12 @@ class ForkSafety:
         self.seeds.before_forks()
         if _audit.count_threads() > 1:
             _stop_thread_pools()
-        # A collection writes to every object that it visits, which would unshare their pages.
+        # Freeze, since a collection writes to each object, and so makes a fork copy its page.
         gc.freeze()
         return _audit.find_fork_blocker(self._files, asks_torch=asks_torch)
 
     def release(self) -> None:
-        """Undoes these precautions in a replica, before any more of the user's code."""
+        """Undoes the precautions for forking. Call it in a replica, before any more user code."""
         if os.environ.get(_TOKENIZERS) == _OFF:
             del os.environ[_TOKENIZERS]
         self.seeds.stop_watching()
@@ -58,7 +58,7 @@ class ForkSafety:
         for owner, name in (driver, "_cuda_getDeviceCount"), (cuda, "_device_count_nvml"):
             if count := getattr(owner, name, None):
                 setattr(owner, name, self._diverted(count))
-        # Before 2.3, torch keeps the first count for good.
+        # Before 2.3, torch caches the GPU count for good, so `release` must clear that cache.
         if hasattr(getattr(cuda, "device_count", None), "cache_clear"):
             self._gpu_count_caches.append(cuda.device_count)
 

@@ -1,4 +1,4 @@
-"""What code commonly sets before it imports a library, which a template can replay."""
+"""Records and replays what code sets before an import: environment, sys.path, warnings, logging."""
 
 import builtins
 import contextlib

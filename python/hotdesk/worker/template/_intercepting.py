@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-# `import` and `import_module` both end up in its `_find_and_load`. A finder would be public, but
-# is not told when an import ends.
+# Imports are hooked at this module's `_find_and_load`, which `import` and `import_module` both
+# call. A finder would be public API, but is not told when an import ends.
 _machinery = sys.modules["_frozen_importlib"]
 
 
@@ -19,7 +19,7 @@ class Interception:
         self._owner, self._name = owner, name
         self._instead: Callable[..., Any] | None = instead
         self._original = getattr(owner, name)
-        # A method must bind, and a built-in function that some class keeps must not.
+        # On a class use a function, which binds `self`. Elsewhere use a method, which cannot.
         self._replacement: Any = self._call
         if isinstance(owner, type):
             self._replacement = lambda *args, **kwargs: self._call(*args, **kwargs)

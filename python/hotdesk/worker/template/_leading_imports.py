@@ -23,7 +23,7 @@ from hotdesk.environments import libraries, sources
 from hotdesk.worker.template._import_settings import Changes
 from hotdesk.worker.template.boundary import no_op_blocks
 
-# Calls that change nothing.
+# Matches calls with no side effects, which may come before the leading imports.
 _READERS = re.compile(
     r"logging\.getLogger|os\.(getenv|environ\.get|getcwd|cpu_count|path\.\w+)|int|float|str"
     r"|(pathlib\.)?Path(\(__file__\)(\.parent)*\.(resolve|absolute))?"

@@ -11,7 +11,7 @@ from hotdesk.base import origins
 from hotdesk.environments import libraries
 from hotdesk.worker import _native
 
-# These change in the ordinary course of things, or are watched by `_import_settings`.
+# Names that do not count as patches: they change routinely, or `_import_settings` watches them.
 _DRIFTING = {
     "asyncio": {"get_event_loop", "create_task"},
     "sys": {"path"},

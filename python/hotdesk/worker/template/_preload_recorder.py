@@ -25,9 +25,9 @@ from hotdesk.worker.template import _intercepting
 from hotdesk.worker.template._import_settings import Baseline, Changes
 from hotdesk.worker.template._patches import Patches
 
-_IMPORTS_MAX = 2000  # Code that tries a missing module in every request would be slowed for ever.
+_IMPORTS_MAX = 2000  # Limits recording, which slows code that keeps retrying a missing module.
 _RECORD_BYTES_MAX = 2 << 20
-_REPORTS_MAX = 4  # Each costs the template a fork and an audit.
+_REPORTS_MAX = 4  # Each report of imports costs the template a fork and a fork-safety check.
 _REPORT_DELAY_S = 1.0  # A request's imports go in one report.
 
 
@@ -158,7 +158,7 @@ class _Recorder:
         self._is_in_library = True
         count = len(sys.modules)
         try:
-            with self._baseline.following():  # The template's import will change the same.
+            with self._baseline.following():  # Not the user's changes: a preload repeats them.
                 module = original(step["module"], *rest)
         finally:
             self._is_in_library = False
@@ -225,7 +225,7 @@ class _Checker:
 
 
 def _compare(names: set[str], seen: dict[str, str | None]) -> None:
-    """Has the replica replaced if a variable differs. The user's code could catch an exception."""
+    """Asks for a new replica if a variable differs. Does not raise: user code could catch that."""
     if any(os.environ.get(name) != seen.get(name) for name in names):
         atexit._run_exitfuncs()
         output.flush()

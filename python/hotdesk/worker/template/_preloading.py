@@ -24,7 +24,7 @@ Audit = Callable[[], "Finding | None"]
 
 @dataclass(kw_only=True)
 class Finding:
-    """A failed audit, as the fields of a "loaded" message."""
+    """Why a template cannot fork, as the fields of a "loaded" message."""
 
     fork_blocker: str
     library: str | None = None  # The library to exclude, if that would be enough.
@@ -35,7 +35,10 @@ class Finding:
 def import_leading(
     first: SourceFileLoader | None, modules: Sequence[str], audit: Audit
 ) -> Finding | None:
-    """Imports the leading libraries. Unless a finding `is_tainted`, the process can still serve."""
+    """Imports the libraries that the user's code begins with.
+
+    Unless a finding `is_tainted`, the process can still serve.
+    """
     for each in _leading_imports.imports(first, modules, {}):
         if _is_done(each):
             continue
@@ -125,7 +128,7 @@ def _import(
         except ImportError:
             if may_run_users_code or not found:
                 raise
-    # The user's code may read the patched name before this import, and expect the original.
+    # A patch of another library clashes: user code before this import expects the original.
     if before and (patched := before.find_in_others()):
         clashes.append(f"patched {patched}")
     if reasons := clashes + found:

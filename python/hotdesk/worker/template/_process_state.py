@@ -1,6 +1,6 @@
-"""Watches a library's import for state that belongs to one process, and that the audit cannot see.
+"""Watches a library's import for per-process state that `_audit` cannot see, such as a saved pid.
 
-An audit hook would see more, but could never be removed from the replicas.
+`sys.addaudithook` would see more, but its hook could never be removed from the replicas.
 """
 
 import atexit
@@ -40,7 +40,7 @@ _WATCHED: list[tuple[Any, str, str]] = [
 
 @contextlib.contextmanager
 def watching(found: list[str]) -> Iterator[None]:
-    """Adds the first such state to `found`, in words that complete "its import ..."."""
+    """Adds the block's first per-process state to `found`, as words that follow "its import"."""
     earlier, is_over = _generator_states(), False
 
     def add_generators(_: object) -> None:

@@ -43,7 +43,7 @@ from hotdesk.worker.template._preloading import Finding
 
 Message = dict[str, Any]
 
-# Without these, a library takes most of a GPU at its first use of it, which would end sharing.
+# Environment defaults. Without them these libraries take most of a GPU, which prevents sharing.
 _GROW_ON_DEMAND = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # JAX
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",  # TensorFlow
@@ -182,7 +182,7 @@ class _Template:
         except Unshareable as why:
             self._report(Finding(fork_blocker=str(why)))
         else:
-            gc.collect()  # What loading left in cycles would otherwise be frozen for good.
+            gc.collect()  # Free the constructor's cyclic garbage before `gc.freeze` pins it.
             self._report(self._audit())
         self._wait()
         temp_folder.enter()
@@ -217,7 +217,7 @@ class _Template:
 def _fork(wire_fd: int) -> bool:
     """Forks twice, so that the supervisor adopts the child. Returns true in the child."""
     output.flush()
-    # A handler that the user's import installed could reap our child before we do.
+    # Reset SIGCHLD: a handler from the user's import could reap our child before we do.
     on_child_exit = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         if middle := os.fork():

@@ -1,6 +1,6 @@
 """A TMPDIR for each replica, where the framework's own server gives each a container.
 
-The workers of other servers share one, and code that is right there may rely on that.
+Elsewhere replicas share one TMPDIR, as other servers' workers do, since apps may rely on that.
 """
 
 import getpass
@@ -13,12 +13,12 @@ from hotdesk.worker import _control
 
 _TIMEOUT_S = 30  # The supervisor may be removing a large folder.
 
-_parent: str | None = None  # None: replicas share the server's.
+_parent: str | None = None  # Where replicas' folders go. None: they share the server's TMPDIR.
 _folders: list[str] = []
 
 
 def give_each_replica_its_own() -> None:
-    """Turns these folders on. An adapter calls it before the user's import."""
+    """Gives each replica its own TMPDIR. An adapter calls this before the user's import."""
     global _parent
     import tempfile
 
@@ -26,7 +26,7 @@ def give_each_replica_its_own() -> None:
         _parent = _parent or tempfile.gettempdir()
     except FileNotFoundError:  # Nothing can be written, but many handlers never try.
         return
-    # torch keeps compiled kernels below the temporary folder, and locks them for sharing.
+    # Keep torch's kernel cache shared: it defaults to the temporary folder, and has its own locks.
     try:
         user = getpass.getuser()
     except (KeyError, OSError):

@@ -90,7 +90,7 @@ class Call:
         self._pads_left = False
         settings, may_be_padded = self._examine()
         self._may_be_padded = may_be_padded = may_be_padded and self._find_mask()
-        # Calls of a kind share a proof.
+        # Calls of one `kind` share the checks that batching keeps their answers (`proof.Proof`).
         self.kind: Hashable = method, may_be_padded, *self._inputs, *sorted(settings)
         self.group: Hashable = (
             method,  # A subclass may call its base's `forward` as well as its own.
@@ -177,7 +177,7 @@ class ForwardPass(Call):
             if not (is_known or value is None or value is False):
                 raise Unsafe(f"they pass {name}, which is not known to be safe in a batch")
         self._forward = functools.partial(self._run, **self._options)
-        # In a decoder, left padding attends to every position alike, so adding more changes it.
+        # Do not pad left-padded input: in a decoder, a pad token attends to all positions alike.
         mask = self._inputs.get("attention_mask")
         return self._options, mask is None or bool(mask[:, 0].all())
 
@@ -214,7 +214,7 @@ class Generation(Call):
             raise Unsafe("their arguments are not of a kind known to be safe in a batch")
         if "inputs" in named:
             named[main] = named.pop("inputs")
-        if "generation_config" in named:  # Its owner may change it while this call waits.
+        if "generation_config" in named:  # Copy it: the user may change it while this call waits.
             named["generation_config"] = copy.copy(named["generation_config"])
         return named
 
@@ -222,7 +222,7 @@ class Generation(Call):
         given = dict(self._options)
         configs = self.model.generation_config, given.pop("generation_config", None)
         settings = self._settings = rules.safe_settings(given, *configs)
-        # Most of the cost is in the new tokens, which padding leaves as they are.
+        # Count the new tokens too: they are most of the cost, and padding does not change them.
         self.weight += 4 * int(settings.get("max_new_tokens", 20))
         may_be_padded = rules.allow_padding(settings, self.model)
         if self.model.config.is_encoder_decoder:
@@ -246,7 +246,7 @@ class Generation(Call):
         if type(output) is not torch.Tensor or len(output) != copies * sum(c.rows for c in calls):
             raise Unsafe("its output cannot be split among the callers")
 
-        # Alone, a call would have stopped as soon as its own rows had.
+        # Cut each call's output where its own rows ended, as it would have stopped there alone.
         first_new = max(call.length for call in calls) if has_prompt else 1
         stops = self._settings.get("eos_token_id", [])
         stop_ids = set(stops) if isinstance(stops, list | tuple) else {stops}

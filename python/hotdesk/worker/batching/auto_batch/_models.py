@@ -42,7 +42,7 @@ def _wrap_forward(base: Any) -> None:
         construct(model, *args, **kwargs)
 
     _wrap(base, "__call__")
-    known = base.__subclasses__()  # Their models may have been made by an import.
+    known = base.__subclasses__()  # Wrap existing classes too: an import may have built models.
     for cls in known:
         known += cls.__subclasses__()
         if "forward" in vars(cls):
@@ -117,13 +117,13 @@ class _Method:
 
         blocker = turn.find_blocker() or self._off_because
         is_first, self._is_new = self._is_new, False
-        # The first request goes through undisturbed, to show what the handler does.
+        # Never interrupt the first request, so as to observe what its handler does.
         turn.must_finish |= is_first
         yields = not turn.must_finish and (self._had_other_requests or turn.has_other_requests())
         call = None
         if not blocker:
             try:
-                # A hook or a mode that this request has set must not apply to others' calls.
+                # Check the model again: a hook or mode set by this request must not affect others.
                 if (is_first or yields) and (fault := _merging.find_fault(model)):
                     self._off_because = fault
                     raise rules.Unsafe(fault)
@@ -131,7 +131,7 @@ class _Method:
                 call = describe(model, method, args, kwargs)
             except rules.Unsafe as why:
                 blocker = str(why)
-            except Exception as error:  # If the call is at fault, the model will say so itself.
+            except Exception as error:  # Run it alone: the model will raise if the call is bad.
                 blocker = f"they could not be examined ({type(error).__name__})"
         if blocker:
             self._report(blocker)

@@ -1,6 +1,6 @@
-"""Runs the `def` routes of Starlette and FastAPI as turns, by wrapping anyio's thread pool.
+"""Runs the `def` routes of Starlette and FastAPI one at a time, under `_scheduler`'s run lock.
 
-A route that has run without ever calling a model is left to run beside the others, as it did.
+It wraps anyio's thread pool. A route that has run without ever calling a model stays concurrent.
 """
 
 import functools
@@ -33,7 +33,7 @@ def _wrap(to_thread: Any) -> None:
     original = to_thread.run_sync
 
     def launch(function: Callable[[], Any]) -> Any:
-        """Bypasses anyio's limit, which interrupted threads could use up while a turn waits."""
+        """Bypasses anyio's thread limit, which handlers that wait for a batch could use up."""
         return original(function, limiter=sys.modules["anyio"].CapacityLimiter(1))
 
     async def take_turn(function: Callable[[], Any], route: Any, key: object) -> Any:

@@ -32,7 +32,7 @@ _STALL_CPU_S = 0.001
 
 
 class _Thread(threading.local):
-    turn: "Turn[Any] | None" = None  # Also None while the thread is inside a model.
+    turn: "Turn[Any] | None" = None  # The running handler call. None inside a model.
     on_model: Callable[[], None] | None = None  # Called at a model call made outside any turn.
 
 
@@ -47,7 +47,7 @@ async def perform(turn: "Turn[_T]") -> _T:
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        if not turn.has_started:  # A thread cannot be stopped, so a started turn runs on.
+        if not turn.has_started:  # Cancel only a queued handler: a thread cannot be stopped.
             task.cancel()
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         raise
@@ -60,11 +60,11 @@ class _Interruption:
 
 
 class Turn(Generic[_T]):
-    """One call of a handler.
+    """One call of a handler, on its own thread. It is "interrupted" while it waits for a batch.
 
-    `launch` is for a framework that runs such calls side by side anyway, on threads of its own.
-    Such a handler already expects concurrency, so its state is not watched. Its lane is never
-    paused, since other routes share it.
+    `launch` starts the thread, for a framework that already runs handlers concurrently. Such a
+    handler expects concurrency, so its state is not watched. Its lane is never paused, since
+    other routes share it.
     """
 
     scheduler: "Scheduler"
@@ -108,7 +108,7 @@ class Turn(Generic[_T]):
         if self.launch or not (changes := self._state.find_changes()):
             return None
 
-        # A single change is allowed: it may be a model that is loaded on first use.
+        # Tolerate the first change of a name: it may be a model that is loaded on first use.
         self.must_finish, self._state = True, _state.Snapshot(self._owner)
         names = {change.name for change in changes}
         if overwrites := [
@@ -134,7 +134,7 @@ class Turn(Generic[_T]):
         return self.scheduler.turn_count > 1 or batcher.count_unclaimed(consumer, self.request) > 0
 
     def interrupt(self, wait: Callable[[], Awaitable[Any]]) -> Any:
-        """Lets others run until `wait`, which is called on the loop, has a result."""
+        """Releases the run lock until `wait`, which is called on the event loop, has a result."""
         try:
             return self._wait_on_loop(wait)
         finally:
@@ -165,7 +165,7 @@ class Scheduler:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.off_because: str | None = None  # Once set, no turn is interrupted again.
-        self.turn_count = 0  # Turns that are queued, running or interrupted.
+        self.turn_count = 0  # Handler calls that are queued, running or waiting for a batch.
         self.interrupted = 0  # Turns that are waiting at a model call.
         self.changed: set[str] = set()  # The names of the state that some turn has changed.
         self.on_free: set[Callable[[], None]] = set()  # Called whenever the lock changes hands.
@@ -258,7 +258,7 @@ class Scheduler:
             raise
 
     def _release(self, turn: Turn[Any] | None) -> None:
-        if self._holder and self._holder.turn is turn:  # `_break_stall` may have taken it.
+        if self._holder and self._holder.turn is turn:  # `_break_stall` may have freed the lock.
             self._holder = None
             self._grant_next()
 
@@ -298,7 +298,7 @@ class Scheduler:
         if not holder or not (self._waiters or self.interrupted):
             return
         thread = holder.turn.thread if holder.turn else None
-        # Our threads outlive their turns, so the clock exists.
+        # Handler threads outlive their calls, so this thread's CPU clock still exists.
         cpu_s = time.clock_gettime(time.pthread_getcpuclockid(thread.ident or 0)) if thread else 0
         is_stuck = holder is suspect and cpu_s - suspect_cpu_s < _STALL_CPU_S
         is_needed = self.interrupted or any(c.turn and c.turn.launch for c in self._waiters)

@@ -24,7 +24,7 @@ def watch() -> None:
     _wrap(random, "seed", (random.getstate, random.setstate))
     after_import("numpy.random", lambda m: _wrap(m, "seed", (m.get_state, m.set_state)))
     after_import("torch", lambda m: _wrap(m, "manual_seed", _TORCH))
-    # `torch.manual_seed` calls the first of these, even if it was imported before it was wrapped.
+    # Wrap these too: a `manual_seed` imported before our wrapper still calls `manual_seed_all`.
     for name in "manual_seed_all", "manual_seed":
         after_import("torch.cuda", functools.partial(_wrap, name=name, stream=_TORCH))
 

@@ -54,7 +54,7 @@ class _Watched:
         contents = vars(self.target) if self.has_attributes else self.target
         if len(contents) > _ITEMS_MAX and not self.has_attributes:
             return len(contents)
-        # A subclass's own ways of iterating are not run, and no other thread can get in between.
+        # Copy in C, so that no subclass's iterator runs and no other thread changes the dict.
         if isinstance(contents, dict):
             return dict(dict.items(contents))
         return contents.copy() if isinstance(contents, types.MappingProxyType) else list(contents)
@@ -221,7 +221,7 @@ def _read_cell(cell: types.CellType) -> Any:
 
 
 def _may_be_held(lock: Any) -> bool:
-    if isinstance(lock, threading.Semaphore):  # However large, enough requests would exhaust it.
+    if isinstance(lock, threading.Semaphore):  # Assume so: enough requests exhaust any semaphore.
         return True
     return bool(lock.locked() if isinstance(lock, _LOCK) else lock._is_owned())
 
@@ -232,12 +232,12 @@ def _is_users(cls: type) -> bool:
 
 @functools.lru_cache(1024)
 def _is_users_package(name: str) -> bool:
-    """A class from a script that arrived pickled has no module of its own here."""
+    """Whether a package is the user's. An unloaded one is: its classes came in a pickled script."""
     if name == "__main__" or name not in sys.modules:
         return True
     file = getattr(sys.modules[name], "__file__", None)
     if file is None:  # Built in, or a folder with no __init__.py.
         return not all(map(origins.is_library, getattr(sys.modules[name], "__path__", ())))
-    # A library may be installed anywhere, but then has its record beside it.
+    # A library may be installed anywhere, so also look for its .dist-info folder.
     is_installed = any(Path(file).parent.parent.glob(f"{name}-*.dist-info"))
     return not (origins.is_library(file) or is_installed or name in ("hotdesk", "transformers"))
