@@ -8,8 +8,8 @@ struct capacity_query {
     const struct trace *trace;
     struct replay_setup setup; /* Each run overrides the count of GPUs. */
     uint64_t goal_ns;          /* The p99 wait to meet. */
-    unsigned low, high; /* The GPU counts to try. Any too small to start on is skipped. */
-    bool is_search;     /* Stop adding GPUs once the goal is met or they were never all full. */
+    unsigned low, high;        /* The GPU counts to try. Any too small to start on is skipped. */
+    bool is_search; /* Stop adding GPUs once the goal is met or they were never all full. */
     bool as_json, shows_events;
 };
 

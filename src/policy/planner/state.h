@@ -239,10 +239,10 @@ struct plan_deployment {
     struct plan_reason wait;     /* Why it has fewer replicas than it wants. */
     struct plan_blocker blocker; /* The protected replica behind that wait, if any. */
     bool has_paused_work;        /* A replica was parked in the middle of background work. */
-    bool has_long_stream; /* An awake replica has a stream old enough to cancel a drain. */
-    bool is_immovable;    /* A replica can be neither parked nor stopped. */
-    bool is_polled;       /* The planner runs on a timer, because requests here wait. */
-    bool is_next_victim;  /* A bidder gets this deployment's room once it is idle. */
+    bool has_long_stream;        /* An awake replica has a stream old enough to cancel a drain. */
+    bool is_immovable;           /* A replica can be neither parked nor stopped. */
+    bool is_polled;              /* The planner runs on a timer, because requests here wait. */
+    bool is_next_victim;         /* A bidder gets this deployment's room once it is idle. */
     uint64_t logged_waits, logged_since_ns; /* A bit for each reason reported since that time. */
 
     /* Scratch for one planner run. */
