@@ -145,7 +145,8 @@ class _Recorder:
             return None
         if patches.is_configured and not (has_known_importer or libraries.is_standard(name)):
             return None
-        if self._loop and changes["env"] != self._env_when_ready:  # No replica could check that.
+        # A replica cannot verify variables that were set after it began to serve.
+        if self._loop and changes["env"] != self._env_when_ready:
             return None
         step = Step(module=name, changes=changes, has_known_importer=has_known_importer)
         try:
