@@ -39,6 +39,6 @@ def fill_holes() -> None:
     for size in _HOLE_BYTES:
         while left >= size:
             address = libc.malloc(size) or top
-            if address >= top:  # No free chunk of this size is left. Leak this one.
+            if address >= top:  # It came from the heap's top, so no hole of this size is left.
                 break
             left -= size

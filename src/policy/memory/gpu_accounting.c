@@ -117,7 +117,7 @@ static void shrink(struct gpu_accounting *gpu, uint64_t bytes)
         if (account->phase == ACCOUNT_FREEING && account->frees_alone)
             alone = account;
     bytes = distribute(gpu, bytes, false, CAUSE_EXPECTED, alone ? CAUSE_EXPECTED : CAUSE_WORKING);
-    if (alone) /* The client had more than it was charged with. */
+    if (alone) /* The rest was this account's too: its size was underestimated. */
         alone->size_bytes += bytes;
 
     uint64_t foreign = units_min(bytes, gpu->foreign_bytes);

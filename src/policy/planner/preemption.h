@@ -74,7 +74,7 @@ double preemption_rank(struct preemption cost, const struct bid *bid);
 /* Returns the waiting that is saved by having the replica parked instead of stopped. */
 double preemption_parked_worth_ns(const struct plan_replica *replica, uint64_t now_ns);
 
-/* Returns until when a busy holder that woke at `began_ns` may keep the bid waiting. */
+/* Returns when a busy deployment, awake since `began_ns`, must give up its GPU to the bid. */
 uint64_t preemption_turn_ends_ns(const struct plan_deployment *holder, uint64_t began_ns,
                                  const struct bid *bid);
 

@@ -24,7 +24,7 @@ class Node:
     holders: list[Any]  # The objects in its arguments that contain a callee, at any depth.
 
     def with_handles(self, handle_for: Callable[[str], Any]) -> Deployment:
-        """Swaps bound deployments for handles. Copies only what holds one, so models are shared."""
+        """Replaces bound deployments with handles. Objects that contain none are not copied."""
         if not self.callees:
             return self.deployment
         memo = {id(part): part for holder in self.holders for part in _parts_of(holder)}
